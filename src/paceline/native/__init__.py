@@ -1,0 +1,1 @@
+"""The native boundary: the only package that imports llama_cpp or ctypes."""

@@ -1,0 +1,35 @@
+"""libllama and ggml, initialised once for the process."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import llama_cpp
+
+from paceline.native.log import install_log
+
+__all__ = ["address_of", "bind", "llama"]
+
+llama = llama_cpp
+# A lookup in libllama also searches the ggml libraries that it links.
+_handle: ctypes.CDLL = llama_cpp.llama_cpp._lib
+
+
+def bind(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """Declare a function of libllama or ggml that the bindings leave out."""
+    function = _handle[name]
+    function.restype = result
+    function.argtypes = arguments
+    return function
+
+
+def address_of(name: str) -> int:
+    """Where a function of libllama or ggml lies, or 0 if there is none of that name."""
+    try:
+        return ctypes.cast(_handle[name], ctypes.c_void_p).value or 0
+    except AttributeError:
+        return 0
+
+
+install_log()
+llama.llama_backend_init()

@@ -1,0 +1,65 @@
+"""libllama's log, which is the only place where a failed call gives its reason."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import llama_cpp
+
+logger = logging.getLogger("paceline.llama")
+
+_GGML_WARNING, _GGML_ERROR = 3, 4
+# libllama is chatty, and its errors reach the user as exceptions, so each level is lowered.
+_LEVELS = {_GGML_WARNING: logging.INFO, _GGML_ERROR: logging.INFO}
+_FUNCTION_PREFIX = re.compile(r"^(\w+: )?(error loading model[\w ]*: )?")
+
+
+class CapturedLog:
+    """What libllama logged on one thread during a call."""
+
+    def __init__(self) -> None:
+        self.errors: list[str] = []
+        self.notes: list[str] = []
+
+    @property
+    def reason(self) -> str:
+        """The first error, which is the cause; later ones only pass it up the stack."""
+        if not self.errors:
+            return "libllama gave no reason"
+        return _FUNCTION_PREFIX.sub("", " ".join(self.errors[0].split())).rstrip(".")
+
+
+class _ThreadState(threading.local):
+    captured: CapturedLog | None = None
+
+
+_thread = _ThreadState()
+
+
+@contextmanager
+def capture_log() -> Iterator[CapturedLog]:
+    outer, captured = _thread.captured, CapturedLog()
+    _thread.captured = captured
+    try:
+        yield captured
+    finally:
+        _thread.captured = outer
+
+
+def _receive(level: int, raw: bytes, _user_data: object) -> None:
+    text = raw.decode(errors="replace").strip()
+    if not text.strip("."):
+        return
+    if captured := _thread.captured:
+        (captured.errors if level == _GGML_ERROR else captured.notes).append(text)
+    logger.log(_LEVELS.get(level, logging.DEBUG), "%s", text)
+
+
+_callback = llama_cpp.llama_log_callback(_receive)
+
+
+def install_log() -> None:
+    """Replace the bindings' own callback, which mistakes the levels and hides errors."""
+    llama_cpp.llama_log_set(_callback, None)
