@@ -1,0 +1,254 @@
+"""The keys and tensor shapes that libllama expects of each architecture, at a tiny size.
+
+Shapes are in numpy's order: a matrix is (outputs, inputs).
+"""
+
+from typing import NamedTuple
+
+LAYERS = 2
+HEADS, KV_HEADS = 4, 2
+EXPERTS = 4
+STATE, CONVOLUTION, STEP_RANK = 16, 4, 4
+
+
+class Sizes(NamedTuple):
+    width: int
+    vocabulary: int
+    context_length: int
+    sliding_window: int
+
+    @property
+    def head(self):
+        return self.width // HEADS
+
+    @property
+    def kv(self):
+        return self.head * KV_HEADS
+
+    @property
+    def hidden(self):
+        return self.width * 2
+
+
+class Layout(NamedTuple):
+    keys: dict  # Without the architecture's prefix.
+    shapes: dict
+
+
+def weights(**shapes):
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def biases(shapes, *names):
+    return {f"{name}.bias": shapes[f"{name}.weight"][:-1] for name in names}
+
+
+def norms(size, *names):
+    return weights(**dict.fromkeys(names, (size,)))
+
+
+def prefixed(prefix, shapes):
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def stack(layers):
+    return {
+        f"blk.{index}.{name}": shape
+        for index, layer in enumerate(layers)
+        for name, shape in layer.items()
+    }
+
+
+def attention(s, kv=None):
+    square, narrow = (s.width, s.width), (kv or s.kv, s.width)
+    return weights(
+        attn_norm=(s.width,), attn_q=square, attn_k=narrow, attn_v=narrow, attn_output=square
+    )
+
+
+def head_norms(s):
+    return norms(s.head, "attn_q_norm", "attn_k_norm")
+
+
+def feed_forward(s, norm="ffn_norm"):
+    up = (s.hidden, s.width)
+    return norms(s.width, norm) | weights(ffn_gate=up, ffn_up=up, ffn_down=up[::-1])
+
+
+def experts(s, norm="ffn_norm"):
+    return norms(s.width, norm) | weights(
+        ffn_gate_inp=(EXPERTS, s.width),
+        ffn_gate_exps=(EXPERTS, s.hidden, s.width),
+        ffn_up_exps=(EXPERTS, s.hidden, s.width),
+        ffn_down_exps=(EXPERTS, s.width, s.hidden),
+    )
+
+
+def common_keys(s):
+    return {
+        "context_length": s.context_length,
+        "embedding_length": s.width,
+        "feed_forward_length": s.hidden,
+        "block_count": LAYERS,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": KV_HEADS,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+
+
+def window_keys(s):
+    return {"attention.sliding_window": s.sliding_window, "attention.sliding_window_pattern": 2}
+
+
+def expert_keys(s):
+    return {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": s.hidden}
+
+
+def state_keys(inner):
+    return {
+        "ssm.conv_kernel": CONVOLUTION,
+        "ssm.state_size": STATE,
+        "ssm.time_step_rank": STEP_RANK,
+        "ssm.inner_size": inner,
+    }
+
+
+def decoder(s, layers, keys=None, *, own_head=True):
+    table = (s.vocabulary, s.width)
+    shapes = weights(token_embd=table, output_norm=(s.width,)) | stack(layers)
+    if own_head:
+        shapes |= weights(output=table)
+    return Layout(common_keys(s) | (keys or {}), shapes)
+
+
+def llama(s):
+    return decoder(s, [attention(s) | feed_forward(s)] * LAYERS)
+
+
+def qwen2(s):
+    layer = attention(s) | feed_forward(s)
+    return decoder(s, [layer | biases(layer, "attn_q", "attn_k", "attn_v")] * LAYERS)
+
+
+def phi3(s):
+    layer = norms(s.width, "attn_norm", "ffn_norm") | weights(
+        attn_qkv=(s.width + 2 * s.kv, s.width),
+        attn_output=(s.width, s.width),
+        ffn_up=(2 * s.hidden, s.width),
+        ffn_down=(s.width, s.hidden),
+    )
+    return decoder(s, [layer] * LAYERS)
+
+
+def gemma_layer(s):
+    return attention(s) | feed_forward(s) | norms(s.width, "post_attention_norm", "post_ffw_norm")
+
+
+def gemma2(s):
+    # Caps low enough to bite at this size.
+    caps = {"attn_logit_softcapping": 10.0, "final_logit_softcapping": 30.0}
+    return decoder(s, [gemma_layer(s)] * LAYERS, window_keys(s) | caps, own_head=False)
+
+
+def gemma3(s):
+    return decoder(s, [gemma_layer(s) | head_norms(s)] * LAYERS, window_keys(s))
+
+
+def gpt_oss(s):
+    layer = attention(s) | experts(s, "post_attention_norm") | weights(attn_sinks=(HEADS,))
+    layer |= biases(layer, "attn_q", "attn_k", "attn_v", "attn_output")
+    layer |= biases(layer, "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+    return decoder(s, [layer] * LAYERS, window_keys(s) | expert_keys(s))
+
+
+def qwen3moe(s):
+    return decoder(s, [attention(s) | head_norms(s) | experts(s)] * LAYERS, expert_keys(s))
+
+
+def mamba(s):
+    inner = 2 * s.width
+    layer = weights(
+        attn_norm=(s.width,),
+        ssm_in=(2 * inner, s.width),
+        ssm_conv1d=(inner, CONVOLUTION),
+        ssm_x=(STEP_RANK + 2 * STATE, inner),
+        ssm_dt=(inner, STEP_RANK),
+        ssm_out=(s.width, inner),
+    )
+    layer |= biases(layer, "ssm_conv1d", "ssm_dt") | {"ssm_a": (inner, STATE), "ssm_d": (inner,)}
+    no_attention = {"attention.head_count": 0, "attention.head_count_kv": 0}
+    return decoder(s, [layer] * LAYERS, state_keys(inner) | no_attention)
+
+
+def qwen35(s):
+    groups, inner = 2, STATE * STEP_RANK
+    mixed = 2 * STATE * groups + inner
+    linear = {"ssm_dt.bias": (STEP_RANK,), "ssm_a": (STEP_RANK,)} | weights(
+        attn_norm=(s.width,),
+        attn_qkv=(mixed, s.width),
+        attn_gate=(inner, s.width),
+        ssm_conv1d=(mixed, CONVOLUTION),
+        ssm_alpha=(STEP_RANK, s.width),
+        ssm_beta=(STEP_RANK, s.width),
+        ssm_norm=(STATE,),
+        ssm_out=(s.width, inner),
+    )
+    full = attention(s) | head_norms(s) | weights(attn_q=(2 * s.width, s.width))
+    keys = state_keys(inner) | {
+        "ssm.group_count": groups,
+        "full_attention_interval": 2,
+        "rope.dimension_sections": [s.head // 4, s.head // 8, s.head // 8, 0],
+    }
+    rest = feed_forward(s, "post_attention_norm")
+    return decoder(s, [linear | rest, full | rest], keys)
+
+
+def bitnet(s):
+    sub_norms = weights(attn_sub_norm=(s.width,), ffn_sub_norm=(s.hidden,))
+    return decoder(s, [attention(s) | feed_forward(s) | sub_norms] * LAYERS, own_head=False)
+
+
+def t5(s):
+    buckets, table = 32, (s.vocabulary, s.width)
+    attend = attention(s, kv=s.width)
+    attend["attn_o.weight"] = attend.pop("attn_output.weight")
+    layer = attend | feed_forward(s) | weights(attn_rel_b=(buckets, HEADS))
+    end = norms(s.width, "output_norm")
+    shapes = weights(token_embd=table, output=table)
+    shapes |= prefixed("enc.", stack([layer] * LAYERS) | end)
+    shapes |= prefixed("dec.", stack([layer | prefixed("cross_", attend)] * LAYERS) | end)
+    keys = {
+        "attention.head_count_kv": HEADS,
+        "attention.relative_buckets_count": buckets,
+        "decoder_start_token_id": 0,
+    }
+    return Layout(common_keys(s) | keys, shapes)
+
+
+def bert(s):
+    layer = attention(s, kv=s.width) | feed_forward(s, "layer_output_norm")
+    layer["attn_output_norm.weight"] = layer.pop("attn_norm.weight")
+    del layer["ffn_gate.weight"]
+    layer |= biases(layer, "ffn_up", "ffn_down")
+    layer |= {"attn_output_norm.bias": (s.width,), "layer_output_norm.bias": (s.width,)}
+    shapes = {"token_embd_norm.bias": (s.width,)} | weights(
+        token_embd=(s.vocabulary, s.width),
+        position_embd=(s.context_length, s.width),
+        token_embd_norm=(s.width,),
+    )
+    keys = {
+        "attention.head_count_kv": HEADS,
+        "attention.layer_norm_epsilon": 1e-6,
+        "attention.causal": False,
+        "pooling_type": 1,  # The mean.
+    }
+    return Layout(common_keys(s) | keys, shapes | stack([layer] * LAYERS))
+
+
+LAYOUTS = {
+    layout.__name__.replace("_", "-"): layout
+    for layout in (
+        *(llama, qwen2, phi3, gemma2, gemma3, gpt_oss, qwen3moe),
+        *(mamba, qwen35, bitnet, t5, bert),
+    )
+}
