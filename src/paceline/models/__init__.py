@@ -1,0 +1,11 @@
+"""From a model's name to a GGUF file on this machine: find, download, convert, quantize.
+
+Importing this package, and resolving a cached model, needs only the standard library. The modules
+that reach the network or convert weights are imported when there is such work to do.
+"""
+
+from paceline.models.inventory import CachedModel, list_models
+from paceline.models.resolve import pull, resolve_model
+from paceline.models.shards import split_paths
+
+__all__ = ["CachedModel", "list_models", "pull", "resolve_model", "split_paths"]

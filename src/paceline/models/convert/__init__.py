@@ -1,0 +1,5 @@
+"""Converting a safetensors model of the Llama family to GGUF, without torch."""
+
+from paceline.models.convert.pipeline import convert
+
+__all__ = ["convert"]

@@ -1,0 +1,169 @@
+"""What kind of thing a model's name is, and whether the cache or the network answers for it."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from paceline.errors import DownloadError, ModelNotFoundError
+from paceline.models.hub_cache import RepoCache
+from paceline.models.hub_settings import offline_by_environment
+from paceline.models.request import Request, find_ready, obtain
+from paceline.models.selection import DEFAULT_TAG, variants
+from paceline.models.shards import first_of_complete_set
+from paceline.models.source import Source, scan_files
+from paceline.models.storage import explain_os_errors
+from paceline.models.urls import UrlModel
+
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class _Network:
+    token: str | None
+    offline: bool
+    refresh: bool  # ask for a newer revision even if one is cached
+
+
+def resolve_model(
+    name: str | os.PathLike[str],
+    *,
+    hf_file: str | None = None,
+    hf_token: str | None = None,
+    offline: bool = False,
+    progress: bool | None = None,
+    draft: bool = False,
+) -> Path:
+    """Like `pull`, but a cached model is returned without asking the network for a newer one."""
+    request = Request(None, hf_file, draft, _shows_bars(progress))
+    return _locate(name, request, _Network(hf_token, _is_offline(offline), refresh=False))
+
+
+def pull(
+    name: str | os.PathLike[str],
+    *,
+    hf_file: str | None = None,
+    hf_token: str | None = None,
+    offline: bool = False,
+    progress: bool | None = None,
+    draft: bool = False,
+) -> Path:
+    """Download a model's newest revision, convert it if need be, and return its GGUF file.
+
+    Args:
+        name: A GGUF file, `FOLDER[:QUANT]`, `owner/repo[:QUANT]` on the hub, or a GGUF file's URL.
+        hf_file: The exact file within the repository or folder, in place of a tag.
+        hf_token: The hub token; by default that of `HF_TOKEN` or `hf auth login`.
+        offline: Use only what is cached, as `HF_HUB_OFFLINE=1` does.
+        progress: Whether to draw bars on stderr; by default only on a terminal.
+        draft: Accept a draft file from a repository that holds no whole model.
+
+    Returns:
+        The model's path; for a model in shards, that of the first.
+    """
+    request = Request(None, hf_file, draft, _shows_bars(progress))
+    return _locate(name, request, _Network(hf_token, _is_offline(offline), refresh=True))
+
+
+def _shows_bars(progress: bool | None) -> bool:
+    return bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+
+
+def _is_offline(offline: bool) -> bool:
+    return offline or offline_by_environment()
+
+
+def _locate(name: str | os.PathLike[str], request: Request, network: _Network) -> Path:
+    text = os.fspath(name)
+    if not text:
+        raise ModelNotFoundError("The model's name is empty.")
+    if text.lower().startswith(("http://", "https://")):
+        return _from_url(UrlModel(text), request, network)
+    with explain_os_errors(f"get {text}"):
+        if (path := _as_path(text)).is_dir():
+            return _from_folder(path, request)
+        if path.is_file():
+            return first_of_complete_set(path)
+        base, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
+        request = replace(request, tag=tag or None)
+        if base and _as_path(base).is_dir():
+            return _from_folder(_as_path(base), request)
+        if base and _as_path(base).is_file():
+            raise ModelNotFoundError(f"{base} is a single file, so it takes no :{tag}.")
+        if text.lower().endswith(".gguf") or not isinstance(name, str):
+            raise ModelNotFoundError(f"There is no file or folder {text}.")
+        if _REPO.fullmatch(base):
+            return _from_hub(RepoCache(base), request, network)
+    raise ModelNotFoundError(
+        f"There is no file or folder {text}, and a model on the hub is named owner/repo[:QUANT]."
+    )
+
+
+def _as_path(text: str) -> Path:
+    # Path.expanduser raises for an unknown user, where this leaves the name alone.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def _from_folder(folder: Path, request: Request) -> Path:
+    folder = folder.resolve()
+    return obtain(Source(str(folder), folder, scan_files(folder, depth=2)), request)
+
+
+def _from_url(model: UrlModel, request: Request, network: _Network) -> Path:
+    with explain_os_errors(f"get {model.name}"):
+        if (ready := model.find_ready()) and (network.offline or not network.refresh):
+            return ready
+        if network.offline:
+            raise _not_cached(model.name)
+        return model.fetch(network.token, refresh=network.refresh, progress=request.progress)
+
+
+def _from_hub(cache: RepoCache, request: Request, network: _Network) -> Path:
+    if not network.refresh and (ready := _find_cached(cache, request)):
+        return ready
+    if network.offline:
+        if made := _make_from_cache(cache, request):
+            return made
+        raise _not_cached(":".join(filter(None, [cache.repo, request.file or request.tag])))
+
+    from paceline.models.hub import latest_revision
+
+    try:
+        revision = latest_revision(cache, network.token, progress=request.progress)
+    except DownloadError:
+        if not network.refresh and (made := _make_from_cache(cache, request)):
+            return made
+        raise
+    path = obtain(revision, request)
+    cache.advance_main(revision.commit)
+    return path
+
+
+def _find_cached(cache: RepoCache, request: Request) -> Path | None:
+    """The cached model, if it is sure to be the one that the hub would have given."""
+    for snapshot in cache.snapshots():
+        # A file that another tool fetched need not be the repository's first.
+        partial_view = not snapshot.listed and variants(snapshot)
+        wanted = replace(request, tag=request.tag or DEFAULT_TAG) if partial_view else request
+        if ready := find_ready(snapshot, wanted):
+            return ready
+    return None
+
+
+def _make_from_cache(cache: RepoCache, request: Request) -> Path | None:
+    """The best that can be done without the hub, which may be a conversion or another tag."""
+    for snapshot in cache.snapshots():
+        with suppress(ModelNotFoundError):
+            return obtain(snapshot, request)
+        if variants(snapshot):
+            with suppress(ModelNotFoundError):
+                return obtain(snapshot.fetched_part(), request)
+    return None
+
+
+def _not_cached(name: str) -> ModelNotFoundError:
+    return ModelNotFoundError(
+        f"{name} is not cached and offline mode is on; `paceline models` lists what is cached."
+    )

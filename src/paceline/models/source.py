@@ -1,0 +1,54 @@
+"""A set of files that holds a model: a local folder, or one revision of a hub repository."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from paceline.errors import ModelNotFoundError
+
+
+class SourceFile(NamedTuple):
+    size: int
+    version: str  # changes whenever the contents do
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # `owner/repo`, or a folder's absolute path
+    folder: Path  # where the files lie once fetched
+    files: Mapping[str, SourceFile]  # by path within `folder`, with forward slashes
+
+    def holds(self, names: Iterable[str]) -> bool:
+        """Whether these files are on this machine already."""
+        return all((self.folder / name).is_file() for name in names)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Make sure that these files lie in `folder`."""
+        for name in names:
+            if not self.holds([name]):
+                raise ModelNotFoundError(f"{name} of {self.name} is not on this machine.")
+
+
+def scan_files(folder: Path, *, depth: int) -> dict[str, SourceFile]:
+    """The files of `folder` and of `depth` levels of subfolders, hidden ones aside."""
+    files: dict[str, SourceFile] = {}
+    for path in folder.iterdir():
+        if path.name.startswith(".") or not os.access(path, os.R_OK):
+            continue
+        if path.is_file():
+            files[path.name] = SourceFile(path.stat().st_size, _version(path))
+        elif path.is_dir() and depth > 0:
+            inner = scan_files(path, depth=depth - 1)
+            files |= {f"{path.name}/{name}": file for name, file in inner.items()}
+    return files
+
+
+def _version(path: Path) -> str:
+    # The hub cache links each name to a blob that is named by its hash.
+    if path.is_symlink() and (blob := path.readlink()).parent.name == "blobs":
+        return blob.name
+    status = path.stat()
+    # Copying tools restore the modification time, but cannot restore the change time.
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
