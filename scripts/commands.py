@@ -1,0 +1,105 @@
+"""The command line of `./dev`."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+from typing import NoReturn
+
+from scripts.check_install import check_install
+from scripts.environment import PROGRAMS, set_up
+from scripts.host import CHECKOUT, SetupError, say
+from scripts.llama_wheel import BACKEND_ARGUMENTS
+from scripts.simde import simde_variables
+
+COMMANDS = """\
+commands:
+  run MODEL [PROMPT]   `paceline run`; every other paceline command works likewise
+  test [ARGUMENTS]     run pytest
+  lint                 run ruff, mypy, import-linter and clang-format
+  setup                only bring .venv up to date
+  check-install        install from a wheel and from git, and run a real model on each
+"""
+KERNEL_SUFFIXES = {".c", ".cpp", ".h", ".hpp"}
+
+
+def main(arguments: list[str]) -> None:
+    backend, command = parse(arguments)
+    try:
+        _dispatch(backend, command)
+    except (SetupError, OSError) as error:
+        say(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def parse(arguments: list[str]) -> tuple[str | None, list[str]]:
+    """The back end, if one is named, and the command with its arguments untouched."""
+    parser = argparse.ArgumentParser(
+        prog="./dev",
+        usage="%(prog)s [--backend NAME] COMMAND ...",
+        description="Run, test or check Paceline from this checkout, setting up .venv first.",
+        epilog=COMMANDS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--backend", choices=BACKEND_ARGUMENTS, help="cpu at first; .venv remembers the choice"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    match command := options.command:
+        case []:
+            parser.exit(2, parser.format_help())
+        case ["setup" | "lint" | "check-install" as name, *rest]:
+            if parser.parse_args(rest, options).command:
+                parser.error(f"{name} takes no arguments")
+            command = [name]
+    return options.backend, command
+
+
+def _dispatch(backend: str | None, command: list[str]) -> None:
+    match command:
+        case ["setup"]:
+            say(f".venv is ready, with the {set_up(backend).backend} back end.")
+        case ["test", *arguments]:
+            set_up(backend, dev_tools=True)
+            os.environ.update(simde_variables())
+            os.chdir(CHECKOUT)
+            _become("pytest", *arguments)
+        case ["lint"]:
+            set_up(backend, dev_tools=True)
+            _lint()
+        case ["check-install"]:
+            check_install()
+        case _:
+            set_up(backend)
+            _become("paceline", *command)
+
+
+def _become(program: str, *arguments: str) -> NoReturn:
+    """Replace this process, so that streams, signals and the exit status are the program's."""
+    os.environ["PATH"] = os.pathsep.join([str(PROGRAMS), *os.get_exec_path()])
+    os.execv(PROGRAMS / program, [str(PROGRAMS / program), *arguments])
+
+
+def _lint() -> None:
+    """Run every check, also after one has failed."""
+    kernels = [path for path in (CHECKOUT / "kernels").rglob("*") if path.suffix in KERNEL_SUFFIXES]
+    checks = {
+        "ruff check": [".", "dev"],
+        "ruff format": ["--check", ".", "dev"],
+        "mypy": [],
+        "lint-imports": [],
+        "clang-format": ["--dry-run", "-Werror", *map(str, sorted(kernels))],
+    }
+    failed = []
+    for name, arguments in checks.items():
+        say(name)
+        program, *subcommand = name.split()
+        command = [str(PROGRAMS / program), *subcommand, *arguments]
+        if subprocess.call(command, cwd=CHECKOUT, stdin=subprocess.DEVNULL):
+            failed.append(name)
+    if failed:
+        raise SetupError(f"These checks failed: {', '.join(failed)}.")

@@ -1,0 +1,57 @@
+"""This machine, as set-up uses it: folders, programs, locks and messages."""
+
+import fcntl
+import runpy
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+
+class SetupError(Exception):
+    """A step has failed. The message is one sentence that says what to do."""
+
+
+def say(message: str) -> None:
+    print(f"dev: {message}", file=sys.stderr, flush=True)
+
+
+def cache_folder() -> Path:
+    # The package cannot be imported before its dependencies are installed, but this file runs.
+    folders = runpy.run_path(str(CHECKOUT / "src/paceline/folders.py"))
+    return Path(folders["cache_folder"]()).absolute()
+
+
+def run(
+    *command: str | Path, failure: str, cwd: Path = CHECKOUT, env: Mapping[str, str] | None = None
+) -> None:
+    """Run a step. Standard input and output are kept for the command that the user asked for."""
+    if subprocess.call(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=2):
+        raise SetupError(failure)
+
+
+def create_venv(folder: Path) -> Path:
+    """Make an empty virtual environment, and return its Python."""
+    # The running interpreter may belong to the environment that is about to be cleared.
+    base_python = getattr(sys, "_base_executable", sys.executable)
+    run(
+        *(base_python, "-m", "venv", "--clear", folder),
+        failure=f"Python could not create {folder}; on Debian or Ubuntu, install python3-venv.",
+    )
+    return folder / "bin/python"
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Take turns with other processes. The system frees the lock however its holder ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another ./dev, which holds {path}.")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

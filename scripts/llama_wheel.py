@@ -1,0 +1,113 @@
+"""Compile llama-cpp-python once for this machine, and share the wheel between checkouts."""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from scripts.host import CHECKOUT, SetupError, cache_folder, create_venv, locked, run, say
+
+PACKAGE = "llama-cpp-python"
+BACKEND_ARGUMENTS = {
+    "cpu": "",
+    "cuda": "-DGGML_CUDA=on",
+    "vulkan": "-DGGML_VULKAN=on",
+    "metal": "-DGGML_METAL=on",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What decides the wheel's contents. Python's version does not: the bindings use ctypes."""
+
+    version: str
+    platform: str
+    cpu_flags: str
+    cmake_arguments: str
+
+    @classmethod
+    def for_backend(cls, backend: str) -> Self:
+        arguments = ["-DGGML_RPC=on", BACKEND_ARGUMENTS[backend], os.environ.get("CMAKE_ARGS", "")]
+        return cls(
+            version=_pinned_version(),
+            platform=" ".join([sysconfig.get_platform(), *platform.libc_ver()]),
+            cpu_flags=_cpu_flags(),
+            cmake_arguments=" ".join(filter(None, map(str.strip, arguments))),
+        )
+
+    @property
+    def key(self) -> str:
+        facts = "\n".join([self.platform, self.cpu_flags, self.cmake_arguments])
+        return f"{self.version}-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
+
+
+def cached_wheel(recipe: Recipe) -> Path:
+    """The recipe's wheel, compiled now if no checkout has done so."""
+    folder = cache_folder() / PACKAGE / recipe.key
+    with locked(folder.with_name(f"{recipe.key}.lock")):
+        if wheel := next(folder.glob("*.whl"), None):
+            return wheel
+        scratch = folder.with_name(f"{recipe.key}.partial")
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            built = _compile(recipe, scratch)
+            folder.mkdir(exist_ok=True)
+            return built.rename(folder / built.name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def require_compiler() -> None:
+    names = os.environ.get("CXX", "").split()[:1] or ["c++", "g++", "clang++"]
+    if not any(map(shutil.which, names)):
+        raise SetupError(
+            f"No C++ compiler was found (tried {', '.join(names)}); install one, with "
+            "`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`."
+        )
+
+
+def _compile(recipe: Recipe, scratch: Path) -> Path:
+    say(
+        f"Compiling {PACKAGE} {recipe.version} with {recipe.cmake_arguments}. This takes about "
+        "9 minutes on two cores, and longer on slow ones or for a GPU. It happens once: the "
+        f"result is kept in {scratch.parent} for every checkout."
+    )
+    python = create_venv(scratch / "venv")
+    # pip's own cache knows nothing of CPUs and CMake arguments, and would serve the wrong build.
+    run(
+        *(python, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "--no-binary", PACKAGE),
+        *("--wheel-dir", scratch, f"{PACKAGE}=={recipe.version}"),
+        env={**os.environ, "CMAKE_ARGS": recipe.cmake_arguments},
+        failure=f"{PACKAGE} could not be built with {recipe.cmake_arguments}; the reason is "
+        "above, and docs/install.md lists what each back end needs.",
+    )
+    return next(scratch.glob("*.whl"))
+
+
+def _pinned_version() -> str:
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
+    versions: dict[str, str] = dict(
+        pin.split("==") for pin in project["dependencies"] if "==" in pin
+    )
+    return versions[PACKAGE]
+
+
+def _cpu_flags() -> str:
+    """llama.cpp is compiled for the CPU at hand, and may crash on another."""
+    if sys.platform == "darwin":
+        return subprocess.check_output(
+            ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True
+        )
+    with Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if flags := re.match(r"(?:flags|Features|features|isa)\s*:(.*)", line):
+                return " ".join(sorted(flags[1].split()))
+    return platform.processor()
