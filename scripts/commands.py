@@ -81,7 +81,9 @@ def _dispatch(backend: str | None, command: list[str]) -> None:
 def _become(program: str, *arguments: str) -> NoReturn:
     """Replace this process, so that streams, signals and the exit status are the program's."""
     os.environ["PATH"] = os.pathsep.join([str(PROGRAMS), *os.get_exec_path()])
-    os.execv(PROGRAMS / program, [str(PROGRAMS / program), *arguments])
+    # Left to itself, pip's launcher would pass the checkout's path through a shell.
+    python = PROGRAMS / "python"
+    os.execv(python, [python, PROGRAMS / program, *arguments])
 
 
 def _lint() -> None:
