@@ -83,7 +83,7 @@ def _become(program: str, *arguments: str) -> NoReturn:
     os.environ["PATH"] = os.pathsep.join([str(PROGRAMS), *os.get_exec_path()])
     # Left to itself, pip's launcher would pass the checkout's path through a shell.
     python = PROGRAMS / "python"
-    os.execv(python, [python, PROGRAMS / program, *arguments])
+    os.execv(python, (python, PROGRAMS / program, *arguments))
 
 
 def _lint() -> None:
