@@ -40,7 +40,6 @@ class Rope(BaseModel):
     extrapolation_factor: float | None = None
     beta_fast: float | None = None
     beta_slow: float | None = None
-    truncate: bool | None = None
 
 
 class Config(BaseModel):

@@ -39,6 +39,7 @@ def quantize_in_subprocess(source: Path, type_name: str, *, progress: bool) -> P
                 report(target.stat().st_size)
         finally:
             child.kill()
+            child.wait()
         report(target.stat().st_size)
     if child.returncode == 0:
         return target

@@ -120,8 +120,6 @@ def _add_rope(writer: gguf.GGUFWriter, config: Config) -> None:
     ):
         if value is not None:
             add(value)
-    if rope.truncate is not None:
-        writer.add_bool(f"{config.architecture}.rope.scaling.yarn_truncate", rope.truncate)
 
 
 def _llama3_rope_divisors(config: Config) -> NDArray[np.float32]:

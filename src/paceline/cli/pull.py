@@ -1,0 +1,39 @@
+"""`paceline pull`: fetch a model ahead of its use."""
+
+import json
+
+import click
+
+from paceline import models
+
+_EXAMPLES = """\b
+Examples:
+  paceline pull HuggingFaceTB/SmolLM2-135M-Instruct
+  paceline pull HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0
+  paceline pull unsloth/Qwen3-4B-GGUF:UD-Q4_K_XL
+  paceline pull ./my-finetune:Q5_K_M
+  paceline pull https://example.com/model.gguf --json
+"""
+
+
+@click.command(epilog=_EXAMPLES)
+@click.argument("model")
+@click.option("-hff", "--hf-file", metavar="FILE", help="The exact file, in place of a tag.")
+@click.option("-hft", "--hf-token", metavar="TOKEN", help="The hub token.  [default: HF_TOKEN]")
+@click.option("--draft", is_flag=True, help="Accept a repository that holds only draft files.")
+@click.option("--offline", is_flag=True, envvar="LLAMA_ARG_OFFLINE", help="Use only the cache.")
+@click.option("--json", "as_json", is_flag=True, help="Print name, path and size_bytes as JSON.")
+def pull(
+    model: str, hf_file: str | None, hf_token: str | None, draft: bool, offline: bool, as_json: bool
+) -> None:
+    """Download or update a model, and print its path.
+
+    MODEL is owner/repo[:QUANT] on the Hugging Face hub, FOLDER[:QUANT], or the URL of a GGUF
+    file. Safetensors weights are converted and quantized. An interrupted download resumes.
+    """
+    path = models.pull(model, hf_file=hf_file, hf_token=hf_token, offline=offline, draft=draft)
+    if as_json:
+        size = sum(shard.stat().st_size for shard in models.split_paths(path))
+        click.echo(json.dumps({"name": model, "path": str(path), "size_bytes": size}))
+    else:
+        click.echo(path)

@@ -1,0 +1,164 @@
+"""A stand-in for the Hugging Face hub on loopback, which can be told to misbehave."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+
+class Seen(NamedTuple):
+    path: str
+    range: str | None
+    authorization: str | None
+
+
+@dataclass
+class Repo:
+    files: dict[str, bytes]
+    token: str | None = None  # needed for everything
+    gated: bool = False  # the listing is public, and only the files need the token
+
+    @property
+    def commit(self):
+        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+
+
+@dataclass
+class Hub:
+    url: str = ""
+    repos: dict[str, Repo] = field(default_factory=dict)
+    # Files at /files/<name>. Large hub files are redirected there, under another host name.
+    plain_files: dict[str, bytes] = field(default_factory=dict)
+    requests: list[Seen] = field(default_factory=list)
+    cut_at: int | None = None  # never send a byte beyond this offset
+    bytes_per_response: int | None = None
+    honours_ranges: bool = True
+    corrupts: bool = False
+    status: int | None = None  # answer everything with this
+
+    def add(self, name, files, **options):
+        self.repos[name] = Repo(files, **options)
+
+    def add_folder(self, name, folder):
+        self.add(name, {path.name: path.read_bytes() for path in folder.iterdir()})
+
+    def fetched(self):
+        """The names of the repository files that were asked for."""
+        paths = (seen.path for seen in self.requests if "/resolve/" in seen.path)
+        return [path.split("/", 5)[5] for path in paths]
+
+
+def _is_large(name):
+    return name.endswith((".gguf", ".safetensors"))
+
+
+def _tree_entry(name, data):
+    blob_id = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    entry = {"type": "file", "path": name, "size": len(data), "oid": blob_id}
+    if _is_large(name):
+        sha256 = hashlib.sha256(data).hexdigest()
+        entry["lfs"] = {"oid": sha256, "size": len(data), "pointerSize": 134}
+    return entry
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        hub.requests.append(Seen(path, self.headers["Range"], self.headers["Authorization"]))
+        if hub.status:
+            return self._reply(hub.status)
+        match path.split("/")[1:]:
+            case ["files", *name] if "/".join(name) in hub.plain_files:
+                self._send_file(hub.plain_files["/".join(name)])
+            case ["api", "models", owner, name, *rest]:
+                self._describe(f"{owner}/{name}", rest)
+            case [owner, name, "resolve", commit, *file]:
+                self._resolve(hub.repos.get(f"{owner}/{name}"), commit, "/".join(file))
+            case _:
+                self._reply(404)
+        return None
+
+    def _authorized(self, repo):
+        return repo and (not repo.token or self.headers["Authorization"] == f"Bearer {repo.token}")
+
+    def _describe(self, name, route):
+        repo = self.server.hub.repos.get(name)
+        if not (self._authorized(repo) or (repo and repo.gated)):
+            self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        elif route[:1] == ["tree"]:
+            self._reply(200, json.dumps([_tree_entry(*file) for file in repo.files.items()]))
+        else:
+            self._reply(200, json.dumps({"id": name, "sha": repo.commit}))
+
+    def _resolve(self, repo, commit, name):
+        if not self._authorized(repo):
+            self._reply(401)
+        elif commit != repo.commit or name not in repo.files:
+            self._reply(404)
+        elif _is_large(name):
+            stored = f"{commit}/{name}"
+            self.server.hub.plain_files[stored] = repo.files[name]
+            location = f"http://localhost:{self.server.server_port}/files/{quote(stored)}"
+            self._reply(302, headers={"Location": location})
+        else:
+            self._send_file(repo.files[name])
+
+    def _send_file(self, data):
+        hub, start, status = self.server.hub, 0, 200
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        unchanged = self.headers["If-Range"] in (None, headers["ETag"])
+        if self.headers["Range"] and hub.honours_ranges and unchanged:
+            start, status = int(self.headers["Range"].removeprefix("bytes=").rstrip("-")), 206
+            if start >= len(data):
+                return self._reply(416, headers={"Content-Range": f"bytes */{len(data)}"})
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        headers["Content-Length"] = len(data) - start
+        body = (data[::-1] if hub.corrupts else data)[start : hub.cut_at]
+        return self._reply(status, body[: hub.bytes_per_response], headers)
+
+    def _reply(self, status, body=b"", headers=None):
+        body = body.encode() if isinstance(body, str) else body
+        with suppress(ConnectionError):  # a client may want only the headers
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def stand_in_hub(folder):
+    """Serve an empty hub, and point Paceline at it and at fresh caches inside `folder`."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+    server.hub = Hub(f"http://127.0.0.1:{server.server_port}")
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("MODEL_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+            patch.delenv(name, raising=False)
+        patch.setenv("HF_ENDPOINT", server.hub.url)
+        patch.setenv("LLAMA_CACHE", str(folder / "hub"))
+        patch.setenv("PACELINE_CACHE", str(folder / "paceline"))
+        # huggingface_hub read these when it was imported. Its telemetry would call the real hub.
+        for name, value in (
+            ("HF_HUB_DISABLE_TELEMETRY", True),
+            ("HF_TOKEN_PATH", str(folder / "no-token")),
+        ):
+            patch.setenv(name, str(value))
+            patch.setattr(constants, name, value)
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr("paceline.models.download._RETRY_PAUSES", (0, 0))
+        try:
+            yield server.hub
+        finally:
+            server.shutdown()
+            server.server_close()
