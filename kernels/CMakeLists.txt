@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.21)
+project(paceline_kernels LANGUAGES CXX)
+
+set(PACELINE_SIMDE "" CACHE PATH "Emulate the x86 instruction sets with the SIMDe headers found here")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Every variant must round alike, so the compiler may not fuse what the source keeps apart.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Both passes reorder a tile's sums so that its accumulators no longer fit in registers.
+    add_compile_options(-fno-tree-reassoc -fno-tree-ter)
+endif()
+
+add_library(paceline_kernels SHARED
+    api.cpp attention.cpp ggml_abi.cpp hook.cpp pack.cpp panels.cpp product.cpp)
+
+# variant.cpp is compiled once for each instruction set.
+function(add_variant name header)
+    add_library(${name} OBJECT variant.cpp)
+    target_compile_definitions(${name} PRIVATE VARIANT=${name} VARIANT_HEADER="isa/${header}")
+    if(PACELINE_SIMDE)
+        target_compile_options(${name} PRIVATE -O1)
+        target_include_directories(${name} SYSTEM PRIVATE ${PACELINE_SIMDE})
+    else()
+        target_compile_options(${name} PRIVATE ${ARGN})
+    endif()
+    target_link_libraries(paceline_kernels PRIVATE ${name})
+endfunction()
+
+add_variant(portable portable.h)
+if(PACELINE_SIMDE)
+    add_compile_definitions(PACELINE_EMULATED)
+endif()
+if(PACELINE_SIMDE OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+    set(avx2_flags -mavx2 -mfma -mf16c -mbmi)
+    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    add_variant(avx2 avx2.h ${avx2_flags})
+    add_variant(avx512 avx512.h ${avx512_flags})
+    add_variant(avx512_vnni avx512.h ${avx512_flags} -mavx512vnni)
+    target_compile_definitions(avx512_vnni PRIVATE PACELINE_VNNI)
+    target_compile_definitions(paceline_kernels PRIVATE PACELINE_X86)
+endif()
+
+install(TARGETS paceline_kernels LIBRARY DESTINATION paceline/native)

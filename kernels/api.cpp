@@ -1,0 +1,75 @@
+// The C interface that paceline/native/kernels.py calls.
+#include <string_view>
+
+#include "hook.h"
+
+using namespace paceline;
+
+namespace {
+
+// Null if this build or this CPU lacks the instruction set.
+const Variant* find_variant(std::string_view name) {
+#ifdef PACELINE_X86
+#ifdef PACELINE_EMULATED
+#define CPU_HAS(feature) true
+#else
+#define CPU_HAS(feature) __builtin_cpu_supports(feature)
+#endif
+    const bool has_avx2 = CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi");
+    const bool has_avx512 = has_avx2 && CPU_HAS("avx512f") && CPU_HAS("avx512bw") &&
+                            CPU_HAS("avx512dq") && CPU_HAS("avx512vl");
+    if (name == "avx512-vnni" && has_avx512 && CPU_HAS("avx512vnni")) return &avx512_vnni;
+    if (name == "avx512" && has_avx512) return &avx512;
+    if (name == "avx2" && has_avx2) return &avx2;
+#endif
+    return name == "portable" ? &portable : nullptr;
+}
+
+}  // namespace
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT const char* paceline_bind(ggml::SymbolLookup lookup) { return ggml::bind(lookup); }
+EXPORT const Variant* paceline_variant(const char* name) { return find_variant(name); }
+EXPORT bool paceline_has_product(ggml::Type type) { return find_layout(type) != nullptr; }
+
+EXPORT PanelStore* paceline_store_new() { return new PanelStore; }
+EXPORT void paceline_store_free(PanelStore* store) { delete store; }
+
+EXPORT Hook* paceline_hook_new(const Variant* variant, PanelStore* store) {
+    return new Hook(*variant, *store);
+}
+EXPORT void paceline_hook_free(Hook* hook) { delete hook; }
+EXPORT const char* paceline_hook_inexact_reason(const Hook* hook) {
+    return hook->inexact_reason().c_str();
+}
+
+// A `cb_eval` callback. False declines to see the result, which keeps the graph in one piece.
+EXPORT bool paceline_hook_visit(ggml::Tensor* node, bool /*ask*/, Hook* hook) {
+    hook->visit(*node);
+    return false;
+}
+
+EXPORT void paceline_host_memory(const void* llama_context, ggml::MemoryUse* use) {
+    *use = ggml::host_memory(llama_context);
+}
+
+// llama_tokenize throws on text that the vocabulary cannot spell, and ctypes cannot catch that.
+using Tokenize = int32_t (*)(const void*, const char*, int32_t, int32_t*, int32_t, bool, bool);
+EXPORT int32_t paceline_tokenize(Tokenize tokenize, const void* vocabulary, const char* text,
+                                 int32_t length, int32_t* tokens, int32_t capacity) {
+    try {
+        return tokenize(vocabulary, text, length, tokens, capacity, /*add_special=*/false,
+                        /*parse_special=*/true);
+    } catch (...) {
+        return INT32_MIN;
+    }
+}
+
+EXPORT int32_t paceline_read_memory(const Variant* variant, const char* data, size_t bytes,
+                                    int streams) {
+    return variant->read_memory(data, bytes, streams);
+}
+EXPORT int32_t paceline_multiply_bytes(const Variant* variant, int64_t multiply_adds) {
+    return variant->multiply_bytes(multiply_adds);
+}

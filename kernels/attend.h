@@ -1,0 +1,331 @@
+// Attention's arithmetic, with a result that does not depend on where a sequence's cells lie.
+//
+// A score depends only on its own query and cell, and the maximum over the cells that a query sees
+// has no order. That leaves two sums:
+//
+// - Exponentials are rounded to whole multiples of 2^-26, and add up exactly.
+// - Weighted values are added to a large double, whose last place is a fixed 2^-27. Each fused
+//   multiply-add then adds its own term rounded to that grid, whatever came before it, unless the
+//   term lies exactly between two grid points. None does: a weight is at most 1 and has its lowest
+//   bit set, so it is an odd multiple of 2^-52 or less, and a cached value is an odd multiple of
+//   2^22 or less, so that their product has a bit set below 2^-28.
+#pragma once
+
+#include "common.h"
+
+namespace paceline {
+namespace {
+
+constexpr float kMinusInfinity = -__builtin_inff();
+constexpr float kWeightResolution = 0x1p26f;
+constexpr double kGridAnchor = 0x1.8p25;  // far enough from both ends of its binade for any value
+constexpr int kBlocksAhead = 2;
+
+inline int64_t chunks_of(int64_t count) { return (count + kLanes - 1) / kLanes; }
+
+// For x <= 0. Results too small to count as a weight are not accurate.
+inline Floats exp(Floats x) {
+    x = max(splat(-80.0f), x);
+    const Ints exponent = round_to_ints(mul(x, splat(1.44269504f)));
+    Floats rest = fma(to_floats(exponent), splat(-0.693359375f), x);
+    rest = fma(to_floats(exponent), splat(2.12194440e-4f), rest);
+    Floats series = splat(1.0f / 720);
+    for (const float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+        series = fma(series, rest, splat(coefficient));
+    }
+    return mul(series, as_floats(shift_left<23>(add(exponent, splat(127)))));
+}
+
+inline Floats tanh(Floats x) {
+    const Floats decay = exp(mul(abs(x), splat(-2.0f)));
+    const Floats magnitude = div(add(splat(1.0f), negate(decay)), add(splat(1.0f), decay));
+    return select(greater(splat(0.0f), x), negate(magnitude), magnitude);
+}
+
+inline Floats load_first_halves(const void* source, int64_t count) {
+    if (count >= kLanes) return load_halves(source);
+    uint16_t padded[kLanes] = {};
+    std::memcpy(padded, source, count * sizeof(uint16_t));
+    return load_halves(padded);
+}
+
+struct Q8Block {
+    uint16_t scale;
+    int8_t codes[32];
+};
+
+// Sixteen values of one head in one cell, or zeros beyond the head's size.
+inline Floats load_chunk(const CacheView& cache, const char* row, int chunk) {
+    if (cache.type == ggml::Type::F16) {
+        return load_first_halves(row + chunk * sizeof(Halves), cache.head_size - chunk * kLanes);
+    }
+    const Q8Block& block = reinterpret_cast<const Q8Block*>(row)[chunk / 2];
+    Halves scales;
+    for (uint16_t& scale : scales) scale = block.scale;
+    return mul(load_halves(scales), to_floats(load_bytes(block.codes + chunk % 2 * kLanes)));
+}
+
+template <class Body>
+ALWAYS_INLINE inline void each_bit(uint32_t bits, Body body) {
+    for (; bits; bits &= bits - 1) body(__builtin_ctz(bits));
+}
+
+// Carves a task's working memory out of one buffer. Columns are taken in blocks of sixteen.
+struct Scratch {
+    int64_t blocks, key_width, value_width;
+    size_t bytes = 0;
+    float* queries;        // [query][key_width]
+    float* scores;         // [query][block][lane], then the weights before they are normalised
+    uint16_t* seen;        // [query][block], a bit for each column that counts
+    double* inverse_sums;  // [query]
+    double* sums;          // [query][value_width]
+    float* keys;           // [lane][key_width], one block of one head
+    double* values;        // [lane][value_width], likewise
+
+    Scratch(const AttentionTask& task, char* buffer)
+        : blocks(chunks_of(task.columns)),
+          key_width(chunks_of(task.keys.head_size) * kLanes),
+          value_width(chunks_of(task.values.head_size) * kLanes) {
+        const auto carve = [&]<class T>(T*& part, int64_t count) {
+            part = buffer ? reinterpret_cast<T*>(buffer + bytes) : nullptr;
+            bytes += (count * sizeof(T) + kCacheLine - 1) / kCacheLine * kCacheLine;
+        };
+        carve(queries, task.query_count * key_width);
+        carve(scores, task.query_count * blocks * kLanes);
+        carve(seen, task.query_count * blocks);
+        carve(inverse_sums, task.query_count);
+        carve(sums, task.query_count * value_width);
+        carve(keys, kLanes * key_width);
+        carve(values, kLanes * value_width);
+    }
+};
+
+// Chunks is the head size in vectors, where keys and values are F16 of one common size; else 0.
+template <int Chunks>
+class Attention {
+  public:
+    Attention(const AttentionTask& task, char* buffer) : task_(task), scratch_(task, buffer) {}
+
+    void run() {
+        for (int q = 0; q < task_.query_count; ++q) prepare(q);
+        sweep(task_.keys, [&](auto... block) ALWAYS_INLINE { score_block(block...); });
+        for (int q = 0; q < task_.query_count; ++q) weigh(q);
+        sweep(task_.values, [&](auto... block) ALWAYS_INLINE { add_block(block...); });
+        for (int q = 0; q < task_.query_count; ++q) finish(q);
+    }
+
+  private:
+    using Rows = const char* const*;
+
+    const AttentionTask task_;
+    const Scratch scratch_;
+
+    int key_chunks() const { return Chunks ? Chunks : scratch_.key_width / kLanes; }
+    int value_chunks() const { return Chunks ? Chunks : scratch_.value_width / kLanes; }
+    uint16_t& seen(int q, int64_t block) const {
+        return scratch_.seen[q * scratch_.blocks + block];
+    }
+    float* scores(int q, int64_t block) const {
+        return scratch_.scores + (q * scratch_.blocks + block) * kLanes;
+    }
+    Floats mask(int q, int64_t block) const {
+        const uint16_t* row = task_.queries[q].mask;
+        if (!row) return splat(0.0f);
+        return load_first_halves(row + block * kLanes, task_.columns - block * kLanes);
+    }
+    static Floats load(const CacheView& cache, const char* row, int chunk) {
+        return Chunks ? load_halves(row + chunk * sizeof(Halves)) : load_chunk(cache, row, chunk);
+    }
+
+    uint32_t columns_with_cells(int64_t block) const {
+        const int64_t count = task_.columns - block * kLanes;
+        if (count >= kLanes) {
+            if (!task_.cells) return 0xffff;
+            return greater(to_floats(load_ints(task_.cells + block * kLanes)), splat(-1.0f));
+        }
+        uint32_t bits = 0;
+        for (int i = 0; i < count; ++i) {
+            bits |= uint32_t{!task_.cells || task_.cells[block * kLanes + i] >= 0} << i;
+        }
+        return bits;
+    }
+
+    void prepare(int q) {
+        float* padded = scratch_.queries + q * scratch_.key_width;
+        std::memset(padded, 0, scratch_.key_width * sizeof(float));
+        std::memcpy(padded, task_.queries[q].values, task_.keys.head_size * sizeof(float));
+        for (int64_t block = 0; block < scratch_.blocks; ++block) {
+            seen(q, block) =
+                greater(mask(q, block), splat(kMinusInfinity)) & columns_with_cells(block);
+        }
+        for (int64_t i = 0; i < scratch_.value_width; ++i) {
+            scratch_.sums[q * scratch_.value_width + i] = kGridAnchor;
+        }
+    }
+
+    uint32_t seen_by_any(int first, int last, int64_t block) const {
+        uint32_t bits = 0;
+        for (int q = first; q < last; ++q) bits |= seen(q, block);
+        return bits;
+    }
+
+    // Goes through the cache once, in its own order: a block of cells at a time, head by head.
+    template <class Visit>
+    ALWAYS_INLINE void sweep(const CacheView& cache, Visit visit) {
+        const size_t row_bytes = Chunks ? Chunks * sizeof(Halves)
+                                 : cache.type == ggml::Type::F16
+                                     ? cache.head_size * sizeof(uint16_t)
+                                     : cache.head_size / 32 * sizeof(Q8Block);
+        for (int64_t block = 0; block < scratch_.blocks; ++block) {
+            for (int first = 0, last = 0; first < task_.query_count; first = last) {
+                const int64_t head = task_.queries[first].kv_head;
+                while (last < task_.query_count && task_.queries[last].kv_head == head) ++last;
+                const auto row_at = [&](int64_t column) ALWAYS_INLINE {
+                    const int64_t cell = task_.cells ? task_.cells[column] : column;
+                    return cache.data + cell * cache.cell_stride + head * cache.head_stride;
+                };
+                if (const int64_t ahead = block + kBlocksAhead; ahead < scratch_.blocks) {
+                    each_bit(seen_by_any(first, last, ahead), [&](int lane) ALWAYS_INLINE {
+                        const char* row = row_at(ahead * kLanes + lane);
+                        for (size_t i = 0; i < row_bytes; i += kCacheLine) prefetch(row + i);
+                    });
+                }
+                const uint32_t wanted = seen_by_any(first, last, block);
+                if (!wanted) continue;
+                // A column that nobody sees may have no cell, so it stands in for one that has.
+                const char* rows[kLanes];
+                for (int lane = 0; lane < kLanes; ++lane) {
+                    rows[lane] = row_at(block * kLanes +
+                                        (wanted >> lane & 1 ? lane : __builtin_ctz(wanted)));
+                }
+                visit(first, last, block, wanted, static_cast<Rows>(rows));
+            }
+        }
+    }
+
+    ALWAYS_INLINE void score_block(int first, int last, int64_t block, uint32_t, Rows rows) {
+        const auto cached = [&](int lane, int chunk)
+                                ALWAYS_INLINE { return load(task_.keys, rows[lane], chunk); };
+        if (last - first == 1) return score(first, block, cached);
+        const auto staged = [&](int lane, int chunk) ALWAYS_INLINE {
+            return scratch_.keys + (lane * key_chunks() + chunk) * kLanes;
+        };
+        for (int lane = 0; lane < kLanes; ++lane) {
+            for (int c = 0; c < key_chunks(); ++c) store(staged(lane, c), cached(lane, c));
+        }
+        for (int q = first; q < last; ++q) {
+            if (!seen(q, block)) continue;
+            score(q, block,
+                  [&](int lane, int c) ALWAYS_INLINE { return load_floats(staged(lane, c)); });
+        }
+    }
+
+    template <class KeyAt>
+    ALWAYS_INLINE void score(int q, int64_t block, KeyAt key_at) {
+        const float* query = scratch_.queries + q * scratch_.key_width;
+        Floats quarters[4];
+        unroll<4>([&](int j) ALWAYS_INLINE {
+            Floats dots[4] = {splat(0.0f), splat(0.0f), splat(0.0f), splat(0.0f)};
+            for (int c = 0; c < key_chunks(); ++c) {
+                const Floats part = load_floats(query + c * kLanes);
+                unroll<4>([&](int i) ALWAYS_INLINE {
+                    dots[i] = fma(key_at(4 * i + j, c), part, dots[i]);
+                });
+            }
+            quarters[j] = fold_vectors(dots);
+        });
+        Floats result = mul(fold_quarters(quarters), splat(task_.scale));
+        if (task_.soft_cap != 0) {
+            result = mul(tanh(mul(result, splat(1 / task_.soft_cap))), splat(task_.soft_cap));
+        }
+        result = fma(mask(q, block), splat(task_.queries[q].mask_slope), result);
+        store(scores(q, block), select(seen(q, block), result, splat(kMinusInfinity)));
+    }
+
+    // Turns scores into whole-numbered weights, and forgets the columns whose weight is zero.
+    void weigh(int q) {
+        const Floats sink = splat(task_.queries[q].sink);
+        Floats highest = sink;
+        for (int64_t block = 0; block < scratch_.blocks; ++block) {
+            if (seen(q, block)) highest = max(highest, load_floats(scores(q, block)));
+        }
+        const Floats shift = splat(-max_of(highest));
+        const auto weights_of = [&](Floats scores) ALWAYS_INLINE {
+            return to_floats(round_to_ints(mul(exp(add(scores, shift)), splat(kWeightResolution))));
+        };
+        Doubles totals = to_doubles(select(1, weights_of(sink), splat(0.0f)));
+        for (int64_t block = 0; block < scratch_.blocks; ++block) {
+            if (!seen(q, block)) continue;
+            const Floats weights = weights_of(load_floats(scores(q, block)));
+            store(scores(q, block), weights);
+            seen(q, block) = greater(weights, splat(0.0f));
+            totals = add(totals, to_doubles(weights));
+        }
+        double lanes[kLanes], total = 0;
+        store(lanes, totals);
+        for (const double lane : lanes) total += lane;
+        scratch_.inverse_sums[q] = 1 / total;
+    }
+
+    ALWAYS_INLINE void add_block(int first, int last, int64_t block, uint32_t wanted, Rows rows) {
+        const auto cached = [&](int lane, int chunk) ALWAYS_INLINE {
+            return to_doubles(load(task_.values, rows[lane], chunk));
+        };
+        if (last - first == 1) return add_values(first, block, cached);
+        const auto staged = [&](int lane, int chunk) ALWAYS_INLINE {
+            return scratch_.values + (lane * value_chunks() + chunk) * kLanes;
+        };
+        each_bit(wanted, [&](int lane) ALWAYS_INLINE {
+            for (int c = 0; c < value_chunks(); ++c) store(staged(lane, c), cached(lane, c));
+        });
+        for (int q = first; q < last; ++q) {
+            if (!seen(q, block)) continue;
+            add_values(q, block, [&](int lane, int c) ALWAYS_INLINE {
+                return load_doubles(staged(lane, c));
+            });
+        }
+    }
+
+    template <class ValueAt>
+    ALWAYS_INLINE void add_values(int q, int64_t block, ValueAt value_at) {
+        double weights[kLanes];
+        store(weights, set_lowest_bit(mul(to_doubles(load_floats(scores(q, block))),
+                                          splat(scratch_.inverse_sums[q]))));
+        const auto add_chunks = [&](int first, auto count) ALWAYS_INLINE {
+            double* target = scratch_.sums + q * scratch_.value_width + first * kLanes;
+            Doubles sums[count];
+            unroll<count>([&](int c)
+                              ALWAYS_INLINE { sums[c] = load_doubles(target + c * kLanes); });
+            each_bit(seen(q, block), [&](int lane) ALWAYS_INLINE {
+                const Doubles weight = splat(weights[lane]);
+                unroll<count>([&](int c) ALWAYS_INLINE {
+                    sums[c] = fma(value_at(lane, first + c), weight, sums[c]);
+                });
+            });
+            unroll<count>([&](int c) ALWAYS_INLINE { store(target + c * kLanes, sums[c]); });
+        };
+        int chunk = 0;
+        for (; chunk + kValueChunks <= value_chunks(); chunk += kValueChunks) {
+            add_chunks(chunk, std::integral_constant<int, kValueChunks>{});
+        }
+        for (; chunk < value_chunks(); ++chunk) add_chunks(chunk, std::integral_constant<int, 1>{});
+    }
+
+    void finish(int q) {
+        const double* sums = scratch_.sums + q * scratch_.value_width;
+        for (int i = 0; i < task_.values.head_size; ++i) {
+            task_.queries[q].output[i] = static_cast<float>(sums[i] - kGridAnchor);
+        }
+    }
+};
+
+void attend(const AttentionTask& task, char* scratch) {
+    const bool plain = task.keys.type == ggml::Type::F16 && task.values.type == ggml::Type::F16 &&
+                       task.keys.head_size == task.values.head_size;
+    if (plain && task.keys.head_size == 64) return Attention<4>(task, scratch).run();
+    if (plain && task.keys.head_size == 128) return Attention<8>(task, scratch).run();
+    Attention<0>(task, scratch).run();
+}
+
+}  // namespace
+}  // namespace paceline

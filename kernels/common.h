@@ -1,0 +1,37 @@
+// Small helpers on top of an instruction set's vocabulary.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "variant.h"
+
+// Arrays of vectors stay in registers only if everything that touches them is inlined.
+#define ALWAYS_INLINE __attribute__((always_inline))
+
+namespace paceline {
+namespace {
+
+// Calls `body(i)` for i below N, with i a compile-time constant.
+template <int N, class Body>
+ALWAYS_INLINE inline void unroll(Body body) {
+    [&]<int... I>(std::integer_sequence<int, I...>) ALWAYS_INLINE {
+        (body(std::integral_constant<int, I>{}), ...);
+    }(std::make_integer_sequence<int, N>{});
+}
+
+inline Floats abs(Floats x) { return as_floats(bit_and(as_ints(x), splat(0x7fffffff))); }
+inline Floats negate(Floats x) { return mul(x, splat(-1.0f)); }
+
+inline void store_first(float* target, Floats x, int count) {
+    if (count == kLanes) return store(target, x);
+    float lanes[kLanes];
+    store(lanes, x);
+    std::memcpy(target, lanes, count * sizeof(float));
+}
+
+// Into the second-level cache, which has room for far more lines in flight than the first.
+inline void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace
+}  // namespace paceline

@@ -1,0 +1,102 @@
+#include "hook.h"
+
+#include <cstring>
+
+#include "attention.h"
+#include "product.h"
+
+namespace paceline {
+namespace {
+
+// What a node needs at compute time lives in its own op_params, and so goes with its graph.
+template <class Extra>
+struct NodeParams {
+    ggml::CustomParams custom;
+    Extra extra;
+};
+
+template <class Extra>
+void make_custom(ggml::Tensor& node, ggml::CustomFunction function, Hook* hook, Extra extra) {
+    const NodeParams<Extra> params{{function, ggml::kAllThreads, hook}, extra};
+    static_assert(sizeof params <= sizeof node.op_params);
+    std::memcpy(node.op_params, &params, sizeof params);
+    node.op = ggml::operators.custom;
+}
+
+template <class Params>
+Params params_of(const ggml::Tensor& node) {
+    Params params;
+    std::memcpy(&params, node.op_params, sizeof params);
+    return params;
+}
+
+bool has_float_rows(const ggml::Tensor& tensor) {
+    return tensor.type == ggml::Type::F32 && tensor.nb[0] == sizeof(float);
+}
+
+}  // namespace
+
+void Hook::visit(ggml::Tensor& node) {
+    const ggml::Operators& ops = ggml::operators;
+    const bool is_product = node.op == ops.mul_mat || node.op == ops.mul_mat_id;
+    const bool is_masked_softmax = node.op == ops.soft_max && node.src[1];
+    if (!is_product && !is_masked_softmax && node.op != ops.flash_attn_ext) return;
+    if (ggml::is_hadamard_product(node)) return;  // ggml transforms each row on its own
+    if (node.ne[0] * node.ne[1] * node.ne[2] * node.ne[3] == 0) return;
+
+    std::string reason;
+    if (!ggml::runs_on_cpu(node)) {
+        reason = "a GPU or BLAS computes part of the model";
+    } else if (is_masked_softmax) {
+        reason = "the model runs without flash attention";
+    } else {
+        reason = is_product ? take_product(node) : take_attention(node);
+    }
+    if (inexact_reason_.empty()) inexact_reason_ = reason;
+}
+
+std::string Hook::take_product(ggml::Tensor& node) {
+    const ggml::Tensor& weights = *node.src[0];
+    if (!ggml::is_weight(weights) || !has_float_rows(*node.src[1]) || !has_float_rows(node)) {
+        return std::string("there is no kernel for the product '") + node.name + "'";
+    }
+    const Layout* layout = find_layout(weights.type);
+    if (!layout) {
+        return std::string("there is no kernel for ") + ggml::type_name(weights.type) + " weights";
+    }
+    Panels* panels;
+    try {
+        panels = &store_.find_or_add(weights, *layout);
+        activations_.reserve(activation_bytes(node, *panels, variant_));
+    } catch (const std::bad_alloc&) {
+        return "there was no memory to repack the weights";
+    }
+    const auto compute = [](ggml::Tensor* node, int thread, int threads, void* self) {
+        Hook& hook = *static_cast<Hook*>(self);
+        compute_product(*node, *params_of<NodeParams<Panels*>>(*node).extra, hook.variant_,
+                        hook.activations_.data(), hook.team_, {thread, threads});
+    };
+    make_custom(node, compute, this, panels);
+    return {};
+}
+
+std::string Hook::take_attention(ggml::Tensor& node) {
+    for (const ggml::Tensor* cache : {node.src[1], node.src[2]}) {
+        if (!has_attention_kernel(cache->type)) {
+            return std::string("there is no kernel for a ") + ggml::type_name(cache->type) +
+                   " cache";
+        }
+    }
+    if (!has_float_rows(*node.src[0]) || node.src[1]->ne[2] != node.src[2]->ne[2]) {
+        return "there is no kernel for this form of attention";
+    }
+    const auto compute = [](ggml::Tensor* node, int thread, int threads, void* self) {
+        Hook& hook = *static_cast<Hook*>(self);
+        compute_attention(*node, params_of<NodeParams<AttentionParams>>(*node).extra, hook.variant_,
+                          hook.team_, {thread, threads});
+    };
+    make_custom(node, compute, this, params_of<AttentionParams>(node));
+    return {};
+}
+
+}  // namespace paceline

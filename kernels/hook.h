@@ -1,0 +1,37 @@
+// The way into libllama's graphs.
+//
+// libllama shows each node to a context's `cb_eval` callback before computing it. The hook turns
+// products and attention into custom nodes with the same sources and output. A reused graph keeps
+// the change, and the hook passes over it.
+#pragma once
+
+#include <string>
+
+#include "buffer.h"
+#include "panels.h"
+#include "team.h"
+
+namespace paceline {
+
+class Hook {
+  public:
+    Hook(const Variant& variant, PanelStore& store) : variant_(variant), store_(store) {}
+
+    void visit(ggml::Tensor& node);
+
+    // The first thing seen whose result may depend on the batch; empty if there was none.
+    const std::string& inexact_reason() const { return inexact_reason_; }
+
+  private:
+    // Each returns why the node has to stay with ggml, or nothing if it took the node.
+    std::string take_product(ggml::Tensor& node);
+    std::string take_attention(ggml::Tensor& node);
+
+    const Variant& variant_;
+    PanelStore& store_;
+    Team team_;
+    Buffer activations_;
+    std::string inexact_reason_;
+};
+
+}  // namespace paceline

@@ -1,0 +1,122 @@
+// From GGUF's blocks to the panel layouts of formats.h.
+#include <algorithm>
+#include <cstring>
+
+#include "formats.h"
+
+namespace paceline {
+namespace {
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+template <class T>
+T read(const char* source) {
+    T value;
+    std::memcpy(&value, source, sizeof value);
+    return value;
+}
+
+// The same `count` bits of four adjacent bytes.
+uint32_t bit_field(const char* bytes, int shift, int count) {
+    return read<uint32_t>(bytes) >> shift & kEachByte * ((1 << count) - 1);
+}
+
+template <int Bits, class QuadAt>
+void pack_codes(Codes<Bits>& codes, int lane, QuadAt quad_at) {
+    constexpr int kHighBits = Bits - 4;
+    uint32_t words[Bits] = {};
+#pragma GCC unroll 8
+    for (int q = 0; q < kStepQuads; ++q) {
+        const uint32_t quad = quad_at(q);
+        if constexpr (Bits == 8) {
+            words[q] = quad;
+        } else {
+            words[q / 2] |= (quad & kEachByte * 0x0f) << q % 2 * 4;
+            if constexpr (kHighBits > 0) {
+                words[4 + q * kHighBits / 8] |= (quad >> 4 & kEachByte * 0x0f) << q * kHighBits % 8;
+            }
+        }
+    }
+    for (int i = 0; i < Bits; ++i) codes.words[i][lane] = words[i];
+}
+
+template <ggml::Type Type, int Bits>
+void pack_lane(Symmetric<Type, Bits>& block, int lane, const char* source, int) {
+    block.scale[lane] = read<uint16_t>(source);
+    const char* codes = source + (Bits == 5 ? 6 : 2);
+    pack_codes(block.codes, lane, [&](int q) {
+        if constexpr (Bits == 8) return read<uint32_t>(codes + 4 * q) ^ kEachByte * 0x80;
+        uint32_t quad = bit_field(codes + q % 4 * 4, q / 4 * 4, 4);
+        if constexpr (Bits == 5) {
+            // The product moves bit i of the nibble to the bottom of byte i.
+            const uint32_t fifth_bits = read<uint32_t>(source + 2) >> 4 * q & 0x0f;
+            quad |= (fifth_bits * 0x00204081 & kEachByte) << 4;
+        }
+        return quad;
+    });
+}
+
+template <ggml::Type Type, int Bits>
+void pack_lane(WithMins<Type, Bits>& block, int lane, const char* source, int) {
+    block.scale[lane] = read<uint16_t>(source);
+    block.min_scale[lane] = read<uint16_t>(source + 2);
+    for (int i = 0; i < 3; ++i) block.step_factors[i][lane] = read<uint32_t>(source + 4 + 4 * i);
+    const char* fifth_bits = source + 16;
+    const char* nibbles = source + (Bits == 5 ? 48 : 16);
+    for (int step = 0; step < 8; ++step) {
+        pack_codes(block.codes[step], lane, [&](int q) {
+            uint32_t quad = bit_field(nibbles + step / 2 * 32 + 4 * q, step % 2 * 4, 4);
+            if constexpr (Bits == 5) quad |= bit_field(fifth_bits + 4 * q, step, 1) << 4;
+            return quad;
+        });
+    }
+}
+
+void pack_lane(SixBit& block, int lane, const char* source, int) {
+    for (int step = 0; step < 8; ++step) {
+        const char* nibbles = source + step / 4 * 64 + step % 2 * 32;
+        const char* top_bits = source + 128 + step / 4 * 32;
+        pack_codes(block.codes[step], lane, [&](int q) {
+            return bit_field(nibbles + 4 * q, step % 4 / 2 * 4, 4) |
+                   bit_field(top_bits + 4 * q, step % 4 * 2, 2) << 4;
+        });
+    }
+    for (int i = 0; i < 4; ++i) {
+        block.half_step_scales[i][lane] = read<uint32_t>(source + 192 + 4 * i);
+    }
+    block.scale[lane] = read<uint16_t>(source + 208);
+}
+
+template <ggml::Type Type, class Value>
+void pack_lane(Unquantized<Type, Value>& block, int lane, const char* source, int values) {
+    for (int i = 0; i < values; ++i)
+        block.columns[i][lane] = read<Value>(source + i * sizeof(Value));
+}
+
+template <class Block>
+void pack(const char* source, size_t row_bytes, int rows, int64_t columns, char* panel) {
+    auto* block = reinterpret_cast<Block*>(panel);
+    for (int64_t column = 0; column < columns; column += Block::kValues, ++block) {
+        const int values = std::min<int64_t>(Block::kValues, columns - column);
+        for (int lane = 0; lane < rows; ++lane) {
+            pack_lane(*block, lane, source + lane * row_bytes, values);
+        }
+        source += sizeof(Block) / kLanes;
+    }
+}
+
+template <class... Block>
+const Layout* find_among(FormatList<Block...>, ggml::Type type) {
+    static constexpr Layout layouts[] = {
+        {Block::kType, Block::kValues, sizeof(Block), pack<Block>}...};
+    for (const Layout& layout : layouts) {
+        if (layout.type == type) return &layout;
+    }
+    return nullptr;
+}
+
+}  // namespace
+
+const Layout* find_layout(ggml::Type type) { return find_among(Formats{}, type); }
+
+}  // namespace paceline

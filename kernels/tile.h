@@ -1,0 +1,238 @@
+// The matrix product's arithmetic: one panel against a tile of tokens.
+//
+// Within a block a token's sum is an exact integer, and blocks are added in order with one fused
+// multiply-add for each scale. So the result is the same whatever the tile or the instruction set.
+#pragma once
+
+#include "activations.h"
+
+namespace paceline {
+namespace {
+
+constexpr int32_t each_byte(uint8_t byte) { return 0x01010101 * byte; }
+
+inline Ints splat_word(const void* source) {
+    int32_t word;
+    std::memcpy(&word, source, sizeof word);
+    return splat(word);
+}
+
+// The bits of `mask` in each byte, after moving the byte down by Shift bits (up, if negative).
+template <int Shift>
+ALWAYS_INLINE inline Ints bit_field(Ints words, uint8_t mask) {
+    if constexpr (Shift > 0) words = shift_right<Shift>(words);
+    if constexpr (Shift < 0) words = shift_left<-Shift>(words);
+    return bit_and(words, splat(each_byte(mask)));
+}
+
+template <int Quad, int Bits>
+ALWAYS_INLINE inline Ints unpack(const Codes<Bits>& codes) {
+    if constexpr (Bits == 8) return load_ints(codes.words[Quad]);
+    const Ints low = bit_field<Quad % 2 * 4>(load_ints(codes.words[Quad / 2]), 0x0f);
+    if constexpr (Bits == 5 || Bits == 6) {
+        constexpr int kPosition = Quad * (Bits - 4);
+        const Ints high = load_ints(codes.words[4 + kPosition / 8]);
+        return bit_or(low, bit_field<kPosition % 8 - 4>(high, (1 << Bits) - 16));
+    }
+    return low;
+}
+
+inline Ints add_scaled(Ints sum, Ints partial, Ints factor) {
+    if constexpr (kNarrowSums) return dot_shorts(sum, partial, factor);
+    return add(sum, mul(partial, factor));
+}
+
+template <int Factor>
+inline Ints add_scaled(Ints sum, Ints partial) {
+    if constexpr (!kNarrowSums && Factor == 1) return add(sum, partial);
+    return add_scaled(sum, partial, splat(kNarrowSums ? Factor * 0x10001 : Factor));
+}
+
+// Fetches weights ahead, a little at every step, so that memory never waits for the arithmetic.
+struct Prefetcher {
+    const char* next;
+    size_t stride;
+
+    template <size_t Bytes>
+    ALWAYS_INLINE void cover() {
+        unroll<(Bytes + kCacheLine - 1) / kCacheLine>(
+            [&](int line) ALWAYS_INLINE { prefetch(next + line * stride); });
+        next += Bytes * stride / kCacheLine;
+    }
+};
+
+template <int Tokens>
+struct Accumulator {
+    Floats totals[Tokens];
+    Prefetcher ahead;
+
+    template <class Body>
+    ALWAYS_INLINE static void each_token(Body body) {
+        unroll<Tokens>(body);
+    }
+
+    // The inner loop: Count quads of weights, from First on, against every token's bytes.
+    template <int First, int Count, class Token, class QuadAt>
+    ALWAYS_INLINE static void dot(Ints (&partials)[Tokens], const Token* tokens, int step,
+                                  QuadAt quad_at) {
+        unroll<Count>([&](auto i) ALWAYS_INLINE {
+            const Ints weights = quad_at(std::integral_constant<int, First + i>{});
+            each_token([&](int t) ALWAYS_INLINE {
+                const int8_t* quad = tokens[t].bytes + step * kStepValues + (First + i) * 4;
+                partials[t] = dot_bytes(partials[t], weights, splat_word(quad));
+            });
+        });
+    }
+
+    template <class Token>
+    ALWAYS_INLINE void add_sums(const Ints (&sums)[Tokens], Floats scale, const Token* tokens) {
+        each_token([&](int t) ALWAYS_INLINE {
+            totals[t] = fma(to_floats(sums[t]), mul(scale, splat(tokens[t].scale)), totals[t]);
+        });
+    }
+
+    template <ggml::Type Type, int Bits, class Token>
+    ALWAYS_INLINE void add_block(const Symmetric<Type, Bits>& block, const Token* tokens) {
+        ahead.cover<sizeof block>();
+        const auto codes = [&](auto q) ALWAYS_INLINE { return unpack<q>(block.codes); };
+        Ints sums[Tokens], partials[Tokens];
+        each_token([&](int t) ALWAYS_INLINE {
+            sums[t] = splat(0);
+            partials[t] = splat(tokens[t].start);
+        });
+        if constexpr (Bits == 8 && kNarrowSums) {
+            dot<0, 8>(partials, tokens, 0,
+                      [&](auto q) ALWAYS_INLINE { return bit_field<4>(codes(q), 0x0f); });
+            each_token([&](int t) ALWAYS_INLINE {
+                sums[t] = add_scaled<16>(sums[t], partials[t]);
+                partials[t] = splat(0);
+            });
+            // Loading the bytes again is cheaper than keeping all of their splats on the stack.
+            asm("" : "+r"(tokens));
+            dot<0, 8>(partials, tokens, 0,
+                      [&](auto q) ALWAYS_INLINE { return bit_field<0>(codes(q), 0x0f); });
+        } else {
+            dot<0, 8>(partials, tokens, 0, codes);
+        }
+        each_token([&](int t) ALWAYS_INLINE { sums[t] = add_scaled<1>(sums[t], partials[t]); });
+        add_sums(sums, load_halves(block.scale), tokens);
+    }
+
+    // Adds up a block's steps, each in Runs parts with a factor and a starting value of their own.
+    template <int Runs, class Block, class Token, class FactorAt, class StartAt>
+    ALWAYS_INLINE void add_steps(const Block& block, const Token* tokens, FactorAt factor_at,
+                                 StartAt start_at) {
+        constexpr int kRunQuads = kStepQuads / Runs;
+        Ints sums[Tokens];
+        each_token([&](int t) ALWAYS_INLINE { sums[t] = splat(0); });
+#pragma GCC unroll 1  // unrolled, the loop outgrows the CPU's cache of decoded instructions
+        for (int step = 0; step < 8; ++step) {
+            ahead.cover<sizeof block / 8>();
+            unroll<Runs>([&](auto run) ALWAYS_INLINE {
+                Ints partials[Tokens];
+                each_token([&](int t) ALWAYS_INLINE { partials[t] = start_at(t, step, run); });
+                dot<run * kRunQuads, kRunQuads>(partials, tokens, step, [&](auto q) ALWAYS_INLINE {
+                    return unpack<q>(block.codes[step]);
+                });
+                each_token([&](int t) ALWAYS_INLINE {
+                    sums[t] = add_scaled(sums[t], partials[t], factor_at(step, run));
+                });
+            });
+        }
+        add_sums(sums, load_halves(block.scale), tokens);
+    }
+
+    template <ggml::Type Type, int Bits, class Token>
+    ALWAYS_INLINE void add_block(const WithMins<Type, Bits>& block, const Token* tokens) {
+        const Ints first = load_ints(block.step_factors[0]);
+        const Ints second = load_ints(block.step_factors[1]);
+        const Ints third = load_ints(block.step_factors[2]);
+        const Ints scales[] = {bit_field<0>(first, 0x3f),
+                               bit_or(bit_field<0>(third, 0x0f), bit_field<2>(first, 0x30))};
+        const Ints mins[] = {bit_field<0>(second, 0x3f),
+                             bit_or(bit_field<4>(third, 0x0f), bit_field<2>(second, 0x30))};
+
+        Ints min_sums[Tokens];
+        each_token([&](int t) ALWAYS_INLINE { min_sums[t] = splat(0); });
+        unroll<4>([&](auto i) ALWAYS_INLINE {
+            const Ints pair = bit_and(shift_right<i % 2 * 8>(mins[i / 2]), splat(0x00ff00ff));
+            each_token([&](int t) ALWAYS_INLINE {
+                min_sums[t] =
+                    dot_shorts(min_sums[t], pair, splat_word(tokens[t].step_sums + 2 * i));
+            });
+        });
+        add_sums(min_sums, negate(load_halves(block.min_scale)), tokens);
+
+        Ints factors[8];
+        unroll<8>([&](auto i) ALWAYS_INLINE { factors[i] = spread_byte<i % 4>(scales[i / 4]); });
+        // A narrow sum holds eight quads of 4-bit codes, but only four of 5-bit ones.
+        add_steps<(kNarrowSums && Bits == 5 ? 2 : 1)>(
+            block, tokens, [&](int step, int) ALWAYS_INLINE { return factors[step]; },
+            [](int, int, int) ALWAYS_INLINE { return splat(0); });
+    }
+
+    template <class Token>
+    ALWAYS_INLINE void add_block(const SixBit& block, const Token* tokens) {
+        Ints factors[16];
+        unroll<16>([&](auto i) ALWAYS_INLINE {
+            factors[i] = spread_byte<i % 4>(load_ints(block.half_step_scales[i / 4]));
+        });
+        add_steps<2>(
+            block, tokens, [&](int step, int run) ALWAYS_INLINE { return factors[2 * step + run]; },
+            [&](int t, int step, int run)
+                ALWAYS_INLINE { return splat(tokens[t].starts[2 * step + run]); });
+    }
+
+    template <ggml::Type Type, class Value, class Token>
+    ALWAYS_INLINE void add_block(const Unquantized<Type, Value>& block, const Token* tokens) {
+        ahead.cover<sizeof block>();
+        // A sum of its own for each block lets the CPU work on several blocks at once.
+        Floats sums[Tokens];
+        each_token([&](int t) ALWAYS_INLINE { sums[t] = splat(0.0f); });
+        unroll<16>([&](int column) ALWAYS_INLINE {
+            const Value* values = block.columns[column];
+            Floats weights;
+            if constexpr (Type == ggml::Type::F32) weights = load_floats(values);
+            if constexpr (Type == ggml::Type::F16) weights = load_halves(values);
+            if constexpr (Type == ggml::Type::BF16) {
+                weights = as_floats(shift_left<16>(load_shorts(values)));
+            }
+            each_token([&](int t) ALWAYS_INLINE {
+                sums[t] = fma(weights, splat(tokens[t].floats[column]), sums[t]);
+            });
+        });
+        each_token([&](int t) ALWAYS_INLINE { totals[t] = add(totals[t], sums[t]); });
+    }
+};
+
+template <class Block, int Tokens>
+void multiply(const Tile& tile) {
+    const auto* blocks = reinterpret_cast<const Block*>(tile.panel);
+    const auto* tokens = reinterpret_cast<const Activations<Block>*>(tile.activations);
+    Accumulator<Tokens> accumulator;
+    accumulator.ahead = {tile.prefetch, tile.prefetch_stride};
+    unroll<Tokens>([&](int t) ALWAYS_INLINE { accumulator.totals[t] = splat(0.0f); });
+    for (int64_t i = 0; i < tile.blocks; ++i) accumulator.add_block(blocks[i], tokens + i * Tokens);
+    unroll<Tokens>([&](int t) ALWAYS_INLINE {
+        store_first(tile.outputs[t] + tile.first_row, accumulator.totals[t], tile.rows);
+    });
+}
+
+template <class Block, int... Index>
+constexpr ProductKernel product_kernel(std::integer_sequence<int, Index...>) {
+    return {
+        Block::kType, sizeof(Activations<Block>), quantize<Block>, {multiply<Block, Index + 1>...}};
+}
+
+template <class... Block>
+const ProductKernel* find_product(FormatList<Block...>, ggml::Type type) {
+    static constexpr ProductKernel kernels[] = {
+        product_kernel<Block>(std::make_integer_sequence<int, kTileTokens>{})...};
+    for (const ProductKernel& kernel : kernels) {
+        if (kernel.type == type) return &kernel;
+    }
+    return nullptr;
+}
+
+}  // namespace
+}  // namespace paceline

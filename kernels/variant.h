@@ -1,0 +1,71 @@
+// What an instruction set provides: the arithmetic, without any choice of who computes what.
+#pragma once
+
+#include "formats.h"
+
+namespace paceline {
+
+inline constexpr int kMaxTileTokens = 16;
+inline constexpr int kCacheLine = 64;
+
+// One panel against a few tokens.
+struct Tile {
+    const char* panel;
+    int64_t blocks;
+    const char* activations;  // [block][token]
+    float* const* outputs;    // one row for each token
+    int64_t first_row;
+    int rows;
+    // Weights to fetch meanwhile: `prefetch_stride` bytes for each cache line of the panel.
+    const char* prefetch;
+    size_t prefetch_stride;
+};
+
+struct ProductKernel {
+    ggml::Type type;
+    size_t activation_bytes;  // of one token and block
+    void (*quantize)(const float* values, int64_t count, char* activations, size_t block_stride);
+    void (*multiply[kMaxTileTokens])(const Tile&);  // by number of tokens, less one
+};
+
+// One head of one token.
+struct Query {
+    const float* values;
+    const uint16_t* mask;  // null if it sees every column
+    float* output;
+    int64_t kv_head;
+    float mask_slope;
+    float sink;  // minus infinity if there is none
+};
+
+struct CacheView {
+    ggml::Type type;
+    const char* data;
+    size_t cell_stride, head_stride;
+    int head_size;
+};
+
+// Queries that read the same columns, ordered by KV head.
+struct AttentionTask {
+    const Query* queries;
+    int query_count;
+    CacheView keys, values;
+    const int32_t* cells;  // the cell of each column, or null if column i is cell i
+    int64_t columns;
+    float scale;
+    float soft_cap;  // zero if there is none
+};
+
+struct Variant {
+    int tile_tokens;
+    const ProductKernel* (*product)(ggml::Type type);
+    size_t (*attention_scratch)(const AttentionTask& task);
+    void (*attend)(const AttentionTask& task, char* scratch);
+    // The machine's limits, for benchmarks. Results only keep the work from being optimised away.
+    int32_t (*read_memory)(const char* data, size_t bytes, int streams);
+    int32_t (*multiply_bytes)(int64_t multiply_adds);
+};
+
+extern const Variant portable, avx2, avx512, avx512_vnni;
+
+}  // namespace paceline
