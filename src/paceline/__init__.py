@@ -1,1 +1,65 @@
-"""Paceline."""
+"""Paceline runs GGUF language models, with speculative decoding that never changes the output."""
+
+from paceline.api.async_llm import AsyncLLM
+from paceline.api.info import ModelInfo
+from paceline.api.llm import LLM
+from paceline.api.streams import AsyncStream, Stream
+from paceline.chat import Message
+from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
+from paceline.engine.results import Acceptance, Chunk, Metrics, Reply, Stats
+from paceline.errors import (
+    BatchError,
+    ClosedError,
+    DownloadError,
+    DrafterError,
+    GenerationError,
+    ModelError,
+    ModelNotFoundError,
+    OptionError,
+    PacelineError,
+    PromptError,
+    PromptTooLongError,
+    ResourceError,
+)
+from paceline.models import CachedModel, list_models, pull
+from paceline.native.devices import Device, list_devices
+from paceline.sampling.logprobs import TokenLogprob
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "Acceptance",
+    "AsyncLLM",
+    "AsyncStream",
+    "BatchError",
+    "CachedModel",
+    "Chunk",
+    "ClosedError",
+    "Device",
+    "DownloadError",
+    "Draft",
+    "DraftRequest",
+    "Drafter",
+    "DrafterError",
+    "GenerationError",
+    "Guess",
+    "Message",
+    "Metrics",
+    "ModelError",
+    "ModelInfo",
+    "ModelNotFoundError",
+    "OptionError",
+    "PacelineError",
+    "PromptError",
+    "PromptTooLongError",
+    "Reply",
+    "ResourceError",
+    "Stats",
+    "Stream",
+    "TokenLogprob",
+    "Verdict",
+    "list_devices",
+    "list_models",
+    "pull",
+]

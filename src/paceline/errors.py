@@ -1,5 +1,7 @@
 """Every error that Paceline raises on purpose. A message is one sentence that names the cause."""
 
+from typing import Any
+
 
 class PacelineError(Exception):
     """The base of all of Paceline's errors."""
@@ -50,6 +52,17 @@ class PromptTooLongError(PromptError):
 
 class GenerationError(PacelineError):
     """The model failed while it was computing a reply."""
+
+
+class BatchError(PacelineError):
+    """Some prompts of a batch failed. `results` has every prompt's reply or error, in order."""
+
+    def __init__(self, message: str, results: list[Any]) -> None:
+        super().__init__(message, results)
+        self.results = results
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class ClosedError(PacelineError):

@@ -93,7 +93,7 @@ def _unswappable_weights(
 
 def _packable_bytes(files: ModelFiles) -> int:
     has_product = kernel_library().has_product
-    return sum(size for kind, size in files.bytes_by_type.items() if has_product(kind))
+    return sum(tensor.bytes for tensor in files.tensors if has_product(tensor.ggml_type))
 
 
 def _choose_kernels(files: ModelFiles, options: LoadOptions, room: int) -> str:

@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`: two thin fronts on one runtime."""

@@ -1,0 +1,149 @@
+"""The API for asyncio."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from typing import Any, Literal, Self, overload
+
+from paceline.api.base import BaseLLM
+from paceline.api.batch import Outcome, Progress, open_batch
+from paceline.api.intake import Conversation, Prompt
+from paceline.api.streams import AsyncStream, deliver_to
+from paceline.engine.request import Event
+from paceline.engine.results import Reply
+
+
+class AsyncLLM(BaseLLM):
+    """`LLM` for asyncio. Concurrent calls share passes, and cancelling a task ends its request."""
+
+    @classmethod
+    async def load(cls, model: str | os.PathLike[str] | None = None, **options: Any) -> Self:
+        """As the constructor, without blocking the event loop."""
+        return await asyncio.to_thread(lambda: cls(model, **options))
+
+    async def generate(self, prompt: Prompt, **options: Any) -> Reply:
+        """Continue a text, or a list of token ids."""
+        async with self._start(prompt, options, streams=False) as stream:
+            return await stream.result()
+
+    def stream(self, prompt: Prompt, **options: Any) -> AsyncStream:
+        """As `generate`, a chunk at a time. The request starts at once."""
+        return self._start(prompt, options, streams=True)
+
+    async def chat(self, messages: Conversation, **options: Any) -> Reply:
+        """Reply to a conversation, written down by the model's chat template."""
+        return await self.generate(self.apply_template(messages, **options), **options)
+
+    def stream_chat(self, messages: Conversation, **options: Any) -> AsyncStream:
+        """As `chat`, a chunk at a time. The request starts at once."""
+        return self.stream(self.apply_template(messages, **options), **options)
+
+    @overload
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply]: ...
+
+    @overload
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply | Exception]: ...
+
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Any]:
+        """As `LLM.generate_many`. The prompts may also come from an asynchronous iterable."""
+        return await self._many(prompts, return_errors, progress, options, is_chat=False)
+
+    @overload
+    async def chat_many(
+        self,
+        conversations: Iterable[Conversation] | AsyncIterable[Conversation],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply]: ...
+
+    @overload
+    async def chat_many(
+        self,
+        conversations: Iterable[Conversation] | AsyncIterable[Conversation],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply | Exception]: ...
+
+    async def chat_many(
+        self,
+        conversations: Iterable[Conversation] | AsyncIterable[Conversation],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Any]:
+        """As `generate_many`, for conversations."""
+        return await self._many(conversations, return_errors, progress, options, is_chat=True)
+
+    async def close(self) -> None:
+        """Cancel what is running, and free the model."""
+        await asyncio.to_thread(self._runtime.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _start(self, prompt: Prompt, keywords: dict[str, Any], *, streams: bool) -> AsyncStream:
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        options = self._runtime.options(keywords)
+        request = self._runtime.submit(prompt, options, deliver_to(events), streams=streams)
+        return AsyncStream(self, self._runtime, request, events)
+
+    async def _many(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        return_errors: bool,
+        progress: Progress,
+        keywords: dict[str, Any],
+        *,
+        is_chat: bool,
+    ) -> list[Any]:
+        outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
+        with open_batch(
+            self._runtime, items, keywords, deliver_to(outcomes), progress, is_chat=is_chat
+        ) as batch:
+            async for item in _each(items):
+                batch.add(item)
+                if batch.is_full:
+                    batch.receive(await outcomes.get())
+                if batch.is_cancelled:
+                    break
+            while batch.in_flight:
+                batch.receive(await outcomes.get())
+            return batch.results(return_errors)
+
+
+async def _each(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item

@@ -1,0 +1,65 @@
+"""What `LLM` and `AsyncLLM` have in common: loading, and everything that does not wait."""
+
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from paceline.api.info import ModelInfo
+from paceline.api.intake import Conversation
+from paceline.api.runtime import Runtime
+from paceline.drafting.protocol import Drafter
+from paceline.engine.results import Metrics
+from paceline.options import LoadOptions, RequestOptions
+from paceline.options.base import unknown_option
+
+
+class BaseLLM:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        drafters: Sequence[Drafter] = (),
+        **options: Any,
+    ) -> None:
+        """Load a GGUF file, a Hugging Face folder or `owner/repo[:QUANT]`.
+
+        `options` are those of `paceline run --help`, with underscores. Request options among them,
+        such as `temperature`, become the defaults. `drafters` join those that `spec_type` picks.
+        """
+        load: dict[str, Any] = {"model": model}
+        defaults: dict[str, Any] = {}
+        for keyword, value in options.items():
+            if keyword in LoadOptions.keywords():
+                load[keyword] = value
+            elif keyword in RequestOptions.keywords():
+                defaults[keyword] = value
+            else:
+                raise unknown_option(keyword, LoadOptions, RequestOptions)
+        self._runtime = Runtime(LoadOptions.parse(load), RequestOptions.parse(defaults), drafters)
+        weakref.finalize(self, self._runtime.abandon).atexit = False
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._runtime.info
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._runtime.metrics
+
+    def tokenize(self, text: str, *, add_special: bool = True) -> list[int]:
+        """The token ids that `text` has as a prompt."""
+        return self._runtime.tokenize(text, add_special)
+
+    def detokenize(self, token_ids: Iterable[int], *, special: bool = False) -> str:
+        """The text that these tokens have in a reply. `special` shows control tokens too."""
+        return self._runtime.detokenize(token_ids, special)
+
+    def apply_template(self, messages: Conversation, **options: Any) -> str:
+        """The prompt that `chat` makes of these messages."""
+        return self._runtime.render(messages, self._runtime.options(options))
+
+    def cancel(self) -> None:
+        """End every running and waiting request, each with the reply that it has so far. A
+        `_many` call reads no more prompts, and returns the replies to those that it has read."""
+        self._runtime.cancel_all()

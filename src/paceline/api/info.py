@@ -1,0 +1,34 @@
+"""What was loaded, and how it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    path: Path
+    aliases: tuple[str, ...]
+    tags: tuple[str, ...]
+    architecture: str
+    parameters: int
+    vocabulary_size: int
+    ctx_size: int
+    """The most tokens that one request may have, prompt and reply together."""
+    parallel: int
+    threads: int
+    device: Literal["cpu", "gpu"]
+    kernels: str
+    drafters: tuple[str, ...]
+    inexact_reason: str | None
+
+    @property
+    def exact(self) -> bool:
+        return self.inexact_reason is None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.path.name}: {self.device}, {self.threads} threads, context {self.ctx_size}, "
+            f"kernels {self.kernels}, drafters {'+'.join(self.drafters) or 'none'}, "
+            + ("exact" if self.exact else f"not exact ({self.inexact_reason})")
+        )

@@ -1,0 +1,138 @@
+"""The blocking API."""
+
+from collections.abc import Iterable
+from queue import SimpleQueue
+from typing import Any, Literal, Self, overload
+
+from paceline.api.base import BaseLLM
+from paceline.api.batch import Outcome, Progress, open_batch
+from paceline.api.intake import Conversation, Prompt
+from paceline.api.streams import Stream
+from paceline.engine.request import Event
+from paceline.engine.results import Reply
+
+
+class LLM(BaseLLM):
+    """A loaded model. Calls from several threads share its passes."""
+
+    def generate(self, prompt: Prompt, **options: Any) -> Reply:
+        """Continue a text, or a list of token ids."""
+        with self._start(prompt, options, streams=False) as stream:
+            return stream.result()
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """As `generate`, a chunk at a time. The request starts at once."""
+        return self._start(prompt, options, streams=True)
+
+    def chat(self, messages: Conversation, **options: Any) -> Reply:
+        """Reply to a conversation, written down by the model's chat template."""
+        return self.generate(self.apply_template(messages, **options), **options)
+
+    def stream_chat(self, messages: Conversation, **options: Any) -> Stream:
+        """As `chat`, a chunk at a time. The request starts at once."""
+        return self.stream(self.apply_template(messages, **options), **options)
+
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply]: ...
+
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply | Exception]: ...
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Any]:
+        """Reply to every prompt, in order. They are read as there is room, and run together.
+
+        A prompt that fails does not stop the others. With `return_errors` its error takes the place
+        of its reply; without, a `BatchError` that holds all results is raised at the end.
+        """
+        return self._many(prompts, return_errors, progress, options, is_chat=False)
+
+    @overload
+    def chat_many(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply]: ...
+
+    @overload
+    def chat_many(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Reply | Exception]: ...
+
+    def chat_many(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Any]:
+        """As `generate_many`, for conversations."""
+        return self._many(conversations, return_errors, progress, options, is_chat=True)
+
+    def close(self) -> None:
+        """Cancel what is running, and free the model."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, prompt: Prompt, keywords: dict[str, Any], *, streams: bool) -> Stream:
+        events: SimpleQueue[Event] = SimpleQueue()
+        options = self._runtime.options(keywords)
+        request = self._runtime.submit(prompt, options, events.put, streams=streams)
+        return Stream(self, self._runtime, request, events)
+
+    def _many(
+        self,
+        items: Iterable[Any],
+        return_errors: bool,
+        progress: Progress,
+        keywords: dict[str, Any],
+        *,
+        is_chat: bool,
+    ) -> list[Any]:
+        outcomes: SimpleQueue[Outcome] = SimpleQueue()
+        with open_batch(
+            self._runtime, items, keywords, outcomes.put, progress, is_chat=is_chat
+        ) as batch:
+            for item in items:
+                batch.add(item)
+                if batch.is_full:
+                    batch.receive(outcomes.get())
+                if batch.is_cancelled:
+                    break
+            while batch.in_flight:
+                batch.receive(outcomes.get())
+            return batch.results(return_errors)

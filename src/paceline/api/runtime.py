@@ -1,0 +1,155 @@
+"""A loaded model and its engine, safe to use from any thread."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from paceline.api.info import ModelInfo
+from paceline.api.intake import Conversation, Intake, Prompt
+from paceline.api.loading import load
+from paceline.drafting.adaptive import AdaptiveController
+from paceline.drafting.controller import FixedController
+from paceline.drafting.protocol import Drafter
+from paceline.drafting.speculator import Speculator
+from paceline.engine.compute_thread import compute_thread
+from paceline.engine.engine import Engine
+from paceline.engine.request import Listener, Request
+from paceline.engine.results import Metrics
+from paceline.errors import ClosedError
+from paceline.native.params import thread_counts
+from paceline.options import LoadOptions, RequestOptions
+
+logger = logging.getLogger(__name__)
+
+
+class Runtime:
+    def __init__(
+        self, options: LoadOptions, defaults: RequestOptions, drafters: Sequence[Drafter]
+    ) -> None:
+        self._options = options
+        self._lock = threading.RLock()  # keeps the vocabulary alive while a caller reads it
+        self._is_closed = self._is_stepping = False
+        self._resources = ExitStack()
+        try:
+            self._loaded = loaded = load(options, drafters, self._resources)
+            self._intake = Intake(loaded, options, defaults)
+            self._intake.options({})
+        except BaseException:
+            # After Ctrl-C the warm-up may still be running, so this has to queue behind it.
+            compute_thread.post(self._resources.close)
+            raise
+        self._vocabulary = loaded.context.model.vocabulary
+        controller = AdaptiveController() if options.spec_adaptive else FixedController()
+        speculator = Speculator(loaded.drafters, controller, self._vocabulary.size)
+        self._engine = Engine(loaded.context, speculator, joins=options.cont_batching)
+        self.parallel = loaded.context.sequences
+        self.cancellations = 0
+        atexit.register(self.close)
+        logger.info("%s", self.info)
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:
+                raise ClosedError("The model has been closed.")
+            yield
+
+    @property
+    def info(self) -> ModelInfo:
+        context = self._loaded.context
+        model = context.model
+        with self._open():
+            return ModelInfo(
+                path=model.files.paths[0],
+                aliases=self._options.alias,
+                tags=self._options.tags,
+                architecture=model.files.architecture,
+                parameters=model.parameters,
+                vocabulary_size=model.vocabulary.size,
+                ctx_size=self._loaded.ctx_size,
+                parallel=context.sequences,
+                threads=thread_counts(self._options)[0],
+                device="gpu" if model.on_gpu else "cpu",
+                kernels=model.kernels_name,
+                drafters=tuple(drafter.name for drafter in self._loaded.drafters),
+                inexact_reason=context.inexact_reason,
+            )
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._engine.metrics
+
+    def tokenize(self, text: str, add_special: bool) -> list[int]:
+        with self._open():
+            tokens: list[int] = self._vocabulary.tokenize(text, add_special=add_special).tolist()
+            return tokens
+
+    def detokenize(self, token_ids: Iterable[int], special: bool) -> str:
+        with self._open():
+            tokens = self._vocabulary.check(token_ids).tolist()
+            pieces = (self._vocabulary.piece(token, special=special) for token in tokens)
+            return b"".join(pieces).decode(errors="replace")
+
+    def options(self, keywords: Mapping[str, Any]) -> RequestOptions:
+        with self._open():
+            return self._intake.options(keywords)
+
+    def render(self, messages: Conversation, options: RequestOptions) -> str:
+        return self._intake.render(messages, options)
+
+    def submit(
+        self, prompt: Prompt, options: RequestOptions, listener: Listener, *, streams: bool = False
+    ) -> Request:
+        """Raises at once if the prompt is bad. Otherwise the listener hears how it ends."""
+        with self._open():
+            request = self._intake.request(prompt, options, listener, streams=streams)
+            compute_thread.post(lambda: self._add(request))
+        return request
+
+    def cancel(self, request: Request) -> None:
+        if not request.is_finished:
+            compute_thread.post(lambda: self._engine.cancel(request))
+
+    def cancel_all(self) -> None:
+        self.cancellations += 1
+        compute_thread.post(self._cancel_all)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self.cancellations += 1
+        compute_thread.call(self._free)
+
+    def abandon(self) -> None:
+        """Close without waiting, when the last user has gone."""
+        self._is_closed = True
+        compute_thread.post(self._free)
+
+    # The rest runs on the compute thread.
+
+    def _add(self, request: Request) -> None:
+        self._engine.add(request)
+        if not self._is_stepping:
+            self._is_stepping = True
+            compute_thread.post(self._step)
+
+    def _step(self) -> None:
+        """Steps queue up behind new requests, cancellations and other models' steps."""
+        self._is_stepping = not self._engine.is_idle
+        if self._is_stepping:
+            try:
+                self._engine.step()
+            finally:
+                compute_thread.post(self._step)
+
+    def _cancel_all(self) -> None:
+        for request in self._engine.requests:
+            self._engine.cancel(request)
+
+    def _free(self) -> None:
+        self._cancel_all()
+        self._resources.close()
+        atexit.unregister(self.close)

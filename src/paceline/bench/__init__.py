@@ -1,0 +1,1 @@
+"""Measuring a model on this machine: what `paceline bench` prints."""

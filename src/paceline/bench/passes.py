@@ -1,0 +1,160 @@
+"""The cost of one pass by its number of tokens, beside stock kernels and the machine's limits."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.api.loading import load
+from paceline.engine.compute_thread import compute_thread
+from paceline.errors import OptionError
+from paceline.native.context import Context, Span
+from paceline.native.kernels import kernel_library
+from paceline.native.limits import Probe
+from paceline.native.model import Model
+from paceline.native.params import thread_counts
+from paceline.options import LoadOptions
+from paceline.options.speculation import MAX_DRAFT_TOKENS
+
+SIZES = (1, 2, 4, 8, 16, 128)
+_STREAMS = (1, 2, 4, 8)
+_PROBE_BYTES = 2**30  # far more than any cache holds
+
+
+@dataclass(frozen=True)
+class PassCost:
+    tokens: int
+    seconds: float
+    stock_seconds: float
+    """With the better of stock's `flash_attn` settings."""
+    speedup: float
+    """The median of each round's ratio."""
+    bandwidth_share: float
+    multiply_share: float
+
+
+@dataclass(frozen=True)
+class PassTable:
+    kernels: str
+    threads: int
+    depth: int
+    bytes_per_second: float
+    multiply_adds_per_second: float
+    passes: list[PassCost]
+
+
+def measure_passes(
+    options: LoadOptions, *, depth: int, rounds: int, sizes: Sequence[int] = SIZES
+) -> PassTable:
+    """Contenders and probes take turns in every round, so that they meet the same noise."""
+    sizes = [size for size in sizes if size <= options.step_tokens]
+    plain = options.model_copy(
+        update={"spec_type": ("lookup",), "parallel": 1, "ctx_size": depth + max(sizes)}
+        | {"spec_draft_model": None, "spec_draft_hf": None}
+    )
+    stock = plain.model_copy(update={"kernels": "stock"})
+    contenders = [plain, stock]
+    if options.flash_attn == "auto" and options.cache_type_v == "f16":
+        contenders.append(stock.model_copy(update={"flash_attn": "off"}))
+    with ExitStack() as resources:
+        contexts = [load(contender, (), resources).context for contender in contenders]
+        if contexts[0].model.has_recurrent_state or contexts[0].model.has_encoder:
+            raise OptionError("Passes can be timed only on a decoder whose memory can be trimmed.")
+        threads = thread_counts(options)[1]
+        try:
+            return _measure(contexts, threads, depth, rounds, sizes)
+        finally:
+            compute_thread.call(lambda: None)  # after Ctrl-C a pass may still be running
+
+
+def _measure(
+    contexts: Sequence[Context], threads: int, depth: int, rounds: int, sizes: Sequence[int]
+) -> PassTable:
+    model = contexts[0].model
+    kernels = model.kernels_name
+    probe = Probe(
+        kernels if model.kernels else kernel_library().instruction_sets[0], threads, _PROBE_BYTES
+    )
+    for context in contexts:
+        for start in range(0, depth, context.pass_tokens):
+            _time_pass(context, start, min(context.pass_tokens, depth - start), keep=True)
+
+    times: defaultdict[int, list[list[float]]] = defaultdict(list)
+    reads, multiplies = [], []
+    for _ in range(rounds):
+        reads.append([probe.bytes_per_second(streams) for streams in _STREAMS])
+        multiplies.append(probe.multiply_adds_per_second())
+        for size in sizes:
+            times[size].append([_time_pass(context, depth, size) for context in contexts])
+    bandwidth = float(np.median(reads, axis=0).max())
+    multiply_rate = statistics.median(multiplies)
+
+    work = _work_of(model)
+    cache_bytes = contexts[0].host_memory().context * depth / contexts[0].cells
+    passes = []
+    for size, rows in times.items():
+        table = np.array(rows)
+        medians = np.median(table, axis=0)
+        best_stock = 1 + int(medians[1:].argmin())
+        multiply_adds = size * work.layer_weights + _outputs(size) * work.head_weights
+        passes.append(
+            PassCost(
+                tokens=size,
+                seconds=float(medians[0]),
+                stock_seconds=float(medians[best_stock]),
+                speedup=float(np.median(table[:, best_stock] / table[:, 0])),
+                bandwidth_share=float((work.bytes + cache_bytes) / medians[0] / bandwidth),
+                multiply_share=float(multiply_adds / medians[0] / multiply_rate),
+            )
+        )
+    return PassTable(kernels, threads, depth, bandwidth, multiply_rate, passes)
+
+
+class _Work(NamedTuple):
+    """What one token needs."""
+
+    bytes: float
+    layer_weights: float
+    head_weights: int
+
+
+def _work_of(model: Model) -> _Work:
+    tensors = {tensor.name: tensor for tensor in model.files.tensors}
+    table = tensors.pop("token_embd.weight")  # only one of its rows is read, unless it is the head
+    head = tensors.pop("output.weight", table)
+    used, experts = (
+        int(model.metadata(f"{model.files.architecture}.{key}") or 0) or 1
+        for key in ("expert_used_count", "expert_count")
+    )
+    shares = [(used / experts if "_exps" in name else 1, each) for name, each in tensors.items()]
+    return _Work(
+        head.bytes + sum(share * tensor.bytes for share, tensor in shares),
+        sum(share * tensor.elements for share, tensor in shares),
+        head.elements,
+    )
+
+
+def _outputs(size: int) -> int:
+    """A draft needs logits for every token, and a prompt only for its last."""
+    return size if size <= MAX_DRAFT_TOKENS else 1
+
+
+def _time_pass(context: Context, start: int, size: int, *, keep: bool = False) -> float:
+    tokens = np.random.default_rng(start).integers(
+        context.model.vocabulary.size, size=size, dtype=np.int32
+    )
+
+    def run() -> float:
+        started = time.perf_counter()
+        context.decode([Span(0, start, tokens, 0 if keep else _outputs(size))])
+        seconds = time.perf_counter() - started
+        if not keep:
+            context.remove(0, start)
+        return seconds
+
+    return compute_thread.call(run)

@@ -1,0 +1,137 @@
+"""Flags and LLAMA_ARG_ variables, made from the option classes."""
+
+import difflib
+import json
+import os
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import click
+
+from paceline.errors import OptionError
+from paceline.options import Options
+
+_PREFIX = "LLAMA_ARG_"
+_SWITCH_WORDS = dict.fromkeys(("true", "1", "on", "enabled"), True) | dict.fromkeys(
+    ("false", "0", "off", "disabled"), False
+)
+_LOGIT_BIAS = re.compile(r"(\d+)([+-](?:inf|\d+\.?\d*|\.\d+))")
+_METAVARS = {int: "N", float: "X"}
+
+
+class Command(click.Command):
+    """Reads flags as llama.cpp does: `_` is `-` in a long one, and short ones are never bundled."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        takes_value = {
+            flag: not param.is_flag
+            for param in self.get_params(ctx)
+            if isinstance(param, click.Option)
+            for flag in (*param.opts, *param.secondary_opts)
+        }
+        args, is_value = list(args), False
+        for index, arg in enumerate(args):
+            if arg == "--" and not is_value:
+                break
+            if is_value or not arg.startswith("-") or arg == "-":
+                is_value = False
+                continue
+            flag, equals, value = arg.partition("=")
+            flag = flag.replace("_", "-")
+            if flag not in takes_value:
+                close = difflib.get_close_matches(flag, takes_value, n=1)
+                hint = f"; did you mean {close[0]}?" if close else "."
+                raise click.UsageError(f"Unknown option {arg.partition('=')[0]!r}{hint}")
+            args[index] = flag + equals + value
+            is_value = takes_value[flag] and not equals
+        return super().parse_args(ctx, args)
+
+
+class FlagSet:
+    """The flags of one option class. Values stay text until that class checks them."""
+
+    def __init__(self, kind: type[Options], *, without: Iterable[str] = ()) -> None:
+        self._kind = kind
+        self._names = [name for name in kind.model_fields if name not in set(without)]
+
+    def __call__(self, command: click.Command) -> click.Command:
+        command.params += map(self._declare, self._names)
+        return command
+
+    def read(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Keywords from click's values and, where a flag was not given, from its variable."""
+        keywords = {}
+        for name in self._names:
+            value = self._from_variable(name) if values[name] in (None, ()) else values[name]
+            if value is not None:
+                keywords[name] = _READERS[name](value) if name in _READERS else value
+        return keywords
+
+    def _declare(self, name: str) -> click.Option:
+        field, flags = self._kind.model_fields[name], self._kind.flags(name)
+        own = name.replace("_", "-")
+        aliases = [alias for alias in flags.aliases if alias.startswith("-")]
+        description = field.description or ""
+        if field.annotation is bool:
+            negations = [f" /{flag}" for flag in flags.negations]
+            switch = [name, f"--{own}/--no-{own}", *aliases, *negations]
+            default = "on" if field.default else "off"
+            return click.Option(switch, default=None, help=f"{description} [{default}]")
+        if field.default not in (None, (), {}):
+            shown = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+            description += f" [{shown}]"
+        return click.Option(
+            [name, f"--{own}", *aliases],
+            default=None,
+            multiple=typing.get_origin(field.annotation) is tuple,
+            metavar=_metavar(field.annotation),
+            help=description,
+        )
+
+    def _from_variable(self, name: str) -> Any:
+        suffix = self._kind.flags(name).variable
+        if not suffix:
+            return None
+        suffix = name.upper() if suffix is True else suffix
+        text = os.environ.get(_PREFIX + suffix)
+        if self._kind.model_fields[name].annotation is not bool:
+            return text or None
+        if f"{_PREFIX}NO_{suffix}" in os.environ:
+            return False
+        if text and text.lower() not in _SWITCH_WORDS:
+            raise OptionError(f"{_PREFIX}{suffix} should be true or false, not {text!r}.")
+        return _SWITCH_WORDS[text.lower()] if text else None
+
+
+def _metavar(annotation: Any) -> str:
+    first = (
+        annotation
+        if typing.get_origin(annotation) in (None, Literal)
+        else typing.get_args(annotation)[0]
+    )
+    if typing.get_origin(first) is Literal:
+        return "|".join(typing.get_args(first))
+    return _METAVARS.get(first, "TEXT")
+
+
+def _read_logit_bias(texts: Iterable[str]) -> list[tuple[int, float]]:
+    biases = []
+    for text in texts:
+        if not (match := _LOGIT_BIAS.fullmatch(text)):
+            raise OptionError(
+                f"Invalid logit_bias {text!r}: it should be like 15043+1 or 15043-inf."
+            )
+        biases.append((int(match[1]), float(match[2])))
+    return biases
+
+
+def _read_template_kwargs(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise OptionError(f"Invalid chat_template_kwargs {text!r}: it is not JSON.") from None
+
+
+_READERS = {"logit_bias": _read_logit_bias, "chat_template_kwargs": _read_template_kwargs}

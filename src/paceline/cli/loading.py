@@ -1,0 +1,95 @@
+"""What every command that loads a model shares: its flags, its MODEL argument and its log."""
+
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from paceline.cli.flags import FlagSet
+from paceline.native.devices import list_devices
+from paceline.options import LoadOptions
+
+_SOURCES = ("model", "hf_repo", "model_url")
+_LEVELS = (
+    logging.CRITICAL,
+    logging.ERROR,
+    logging.WARNING,
+    logging.INFO,
+    logging.INFO,
+    logging.DEBUG,
+)
+_DEFAULT_VERBOSITY, _TRACE, _DEBUG = 3, 4, 5
+_load_flags = FlagSet(LoadOptions)
+
+
+def loads_model(command: click.Command) -> click.Command:
+    command.params += [
+        click.Option(["-v", "--verbose"], is_flag=True, help="Log everything."),
+        click.Option(
+            ["-lv", "--verbosity"],
+            type=click.IntRange(0, _DEBUG),
+            default=_DEFAULT_VERBOSITY,
+            envvar="LLAMA_ARG_LOG_VERBOSITY",
+            help="1 errors, 2 warnings, 3 information, 4 libllama's warnings, 5 everything. [3]",
+        ),
+        click.Option(
+            ["--list-devices"],
+            is_flag=True,
+            is_eager=True,
+            expose_value=False,
+            callback=_print_devices,
+            help="List the devices that this build can use, and exit.",
+        ),
+    ]
+    return _load_flags(command)
+
+
+def read_load_flags(
+    arguments: Sequence[str], values: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """Start the log. Return the load keywords, and the arguments that follow MODEL."""
+    _start_log(_DEBUG if values["verbose"] else values["verbosity"])
+    keywords = _load_flags.read(values)
+    rest = list(arguments)
+    named = {name: values[name] for name in _SOURCES if values[name] is not None}
+    from_variable = any(name in keywords for name in _SOURCES)
+    # With a model in a variable, a lone argument is a prompt unless it names a model.
+    if not named and rest and (not from_variable or len(rest) > 1 or _names_a_model(rest[0])):
+        named = {"model": rest.pop(0)}
+    if not named and not from_variable:
+        raise click.UsageError("Name a model: a GGUF file, a folder, or owner/repo[:QUANT].")
+    if named:
+        keywords = {name: value for name, value in keywords.items() if name not in _SOURCES} | named
+    return keywords, rest
+
+
+def _names_a_model(text: str) -> bool:
+    is_one_word = len(text.split()) == 1
+    return os.access(text, os.F_OK) or (is_one_word and ("/" in text or text.endswith(".gguf")))
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        return f"Warning: {text}" if record.levelno == logging.WARNING else text
+
+
+def _start_log(verbosity: int) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    root = logging.getLogger("paceline")
+    root.handlers = [handler]
+    root.propagate = False
+    root.setLevel(_LEVELS[verbosity])
+    logging.getLogger("paceline.llama").setLevel(_LEVELS[verbosity if verbosity >= _TRACE else 0])
+
+
+def _print_devices(ctx: click.Context, _param: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        for device in list_devices():
+            memory = f"{device.total_bytes >> 20} MiB, {device.free_bytes >> 20} MiB free"
+            click.echo(f"{device.name}: {device.description} ({memory})")
+        ctx.exit()

@@ -1,0 +1,55 @@
+"""The `paceline` command."""
+
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+import paceline
+from paceline.cli.bench import bench
+from paceline.cli.models import models
+from paceline.cli.pull import pull
+from paceline.cli.run import run
+from paceline.errors import OptionError, PacelineError
+
+logger = logging.getLogger(__name__)
+
+_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+
+
+@click.group(
+    commands=[run, pull, models, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(paceline.__version__, prog_name="paceline")
+def cli() -> None:
+    """Run GGUF language models, with speculative decoding that never changes the output."""
+
+
+def main() -> NoReturn:
+    """Run a command. A failure is one line on stderr, never a traceback."""
+    try:
+        status = cli.main(prog_name="paceline", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(_MISUSED)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except PacelineError as error:
+        _fail(str(error), _MISUSED if isinstance(error, OptionError) else _FAILED)
+    except click.Abort:
+        sys.exit(_INTERRUPTED)
+    except OSError as error:
+        # Python would try the failed write again at exit, and complain at length.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror}.", _FAILED)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    logger.debug("The command failed:", exc_info=True)
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(status)

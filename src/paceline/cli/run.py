@@ -1,0 +1,187 @@
+"""`paceline run`: answer a prompt, or chat."""
+
+import contextlib
+import json
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from paceline import LLM, Message, Reply, Stats, Stream, TokenLogprob
+from paceline.cli.flags import Command, FlagSet
+from paceline.cli.loading import loads_model, read_load_flags
+from paceline.cli.text import decode_text
+from paceline.errors import PromptError
+from paceline.options import RequestOptions
+
+logger = logging.getLogger(__name__)
+
+_INTERRUPTED = 130
+_request_flags = FlagSet(
+    RequestOptions, without=("spec_type", "spec_n_max", "spec_n_min", "spec_p_min")
+)
+
+
+@loads_model
+@_request_flags
+@click.command(cls=Command)
+@click.argument("arguments", nargs=-1, metavar="MODEL [PROMPT]")
+@click.option("-p", "--prompt", help="The prompt, as a flag.")
+@click.option("-f", "--file", help="Read the prompt from a file; - is standard input.")
+@click.option("-sys", "--system-prompt", "--system", help="A system message to begin with.")
+@click.option("--raw", is_flag=True, help="Continue the prompt, without the chat template.")
+@click.option("--json", "as_json", is_flag=True, help="Print one object when the reply is done.")
+def run(
+    arguments: tuple[str, ...],
+    prompt: str | None,
+    file: str | None,
+    system_prompt: str | None,
+    raw: bool,
+    as_json: bool,
+    **values: Any,
+) -> None:
+    """Answer a prompt, or chat if there is none.
+
+    The reply goes to stdout, and speed and acceptance to stderr. Text from a pipe or a file comes
+    first, and PROMPT after it. In a chat, Ctrl-C ends the reply and Ctrl-D the chat.
+
+    \b
+      paceline run HuggingFaceTB/SmolLM2-360M-Instruct
+      paceline run model.gguf "Why is the sky blue?" -md small.gguf --temp 0
+      git diff | paceline run model.gguf "Write a commit message for this."
+    """
+    keywords, words = read_load_flags(arguments, values)
+    if raw and system_prompt is not None:
+        raise click.UsageError("--system-prompt needs the chat template, which --raw skips.")
+    text = _read_prompt(" ".join(filter(None, [prompt, *words])), file, raw=raw)
+    if text is None and (raw or as_json):
+        raise click.UsageError("--raw and --json need a prompt.")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+
+    messages: list[Message] = (
+        [{"role": "system", "content": system_prompt}] if system_prompt else []
+    )
+    with LLM(**keywords, **_request_flags.read(values)) as llm:
+        if text is None:
+            _chat(llm, messages)
+            return
+        stream = llm.stream(text) if raw else llm.stream_chat([*messages, _user(text)])
+        reply = _follow(stream, is_shown=not as_json)
+        if as_json:
+            click.echo(json.dumps(_as_json(reply)))
+    if reply.finish_reason == "cancelled":
+        sys.exit(_INTERRUPTED)
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _read_prompt(words: str, file: str | None, *, raw: bool) -> str | None:
+    """None if there is a terminal to chat on."""
+    is_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if file not in (None, "-"):
+        text = decode_text(Path(str(file)).read_bytes(), str(file))
+    elif sys.stdin is not None and (file or not is_terminal):
+        text = decode_text(sys.stdin.buffer.read(), "standard input")
+    elif words or not is_terminal:
+        text = ""
+    else:
+        return None
+    # A file's last newline is the editor's, but raw text is continued just as it stands.
+    parts = [text if raw and not words else text.rstrip("\n"), words]
+    if not any(part.strip() for part in parts):
+        raise PromptError("The prompt is empty.")
+    return "\n\n".join(filter(None, parts))
+
+
+def _chat(llm: LLM, messages: list[Message]) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives `input` editing and history)
+    logger.info("Ctrl-C ends a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
+    opening = len(messages)
+    while (line := _read_turn()) not in (None, "/exit"):
+        if line == "/clear":
+            del messages[opening:]
+        elif line:
+            try:
+                reply = _follow(llm.stream_chat([*messages, _user(line)]), is_shown=True)
+            except PromptError as error:
+                click.echo(f"Error: {error} (/clear starts afresh.)", err=True)
+            else:
+                messages += [_user(line), {"role": "assistant", "content": reply.text}]
+
+
+def _read_turn() -> str | None:
+    """None at the end of input. Ctrl-C drops the line being typed."""
+    try:
+        return input("> ").strip()
+    except KeyboardInterrupt:
+        click.echo()
+        return ""
+    except EOFError:
+        click.echo()
+        return None
+
+
+def _follow(stream: Stream, *, is_shown: bool) -> Reply:
+    with stream, _cancel_on_interrupt(stream):
+        for chunk in stream:
+            if is_shown:
+                sys.stdout.write(chunk.text)
+                sys.stdout.flush()
+    reply = stream.result()
+    if is_shown and not reply.text.endswith("\n"):
+        click.echo()
+    if reply.stats.stop_reason == "context":
+        logger.warning("The reply stopped because the context is full.")
+    logger.info("%s", _summary(reply.stats))
+    return reply
+
+
+@contextlib.contextmanager
+def _cancel_on_interrupt(stream: Stream) -> Iterator[None]:
+    """Without an exception, so that the reply keeps exactly the text that was shown."""
+    previous = signal.signal(signal.SIGINT, lambda *_: stream.cancel())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _summary(stats: Stats) -> str:
+    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
+    drafts = (
+        f"accepted {stats.draft_accepted_tokens} of {stats.draft_tokens} drafted "
+        f"({stats.acceptance_rate:.0%}), {stats.tokens_per_step:.2f} tokens a step"
+        if stats.draft_tokens
+        else "nothing drafted"
+    )
+    return (
+        f"[prompt {stats.prompt_tokens} tokens{cached} at {stats.prompt_tokens_per_second:.1f} "
+        f"tokens/s; reply {stats.generated_tokens} at {stats.tokens_per_second:.1f} tokens/s; "
+        f"{drafts}]"
+    )
+
+
+def _as_json(reply: Reply) -> dict[str, Any]:
+    logprobs = {} if reply.logprobs is None else {"logprobs": list(map(_logprob, reply.logprobs))}
+    return {
+        "text": reply.text,
+        "tokens": reply.token_ids,
+        **logprobs,
+        "finish_reason": reply.finish_reason,
+        "seed": reply.seed,
+        "exact": reply.stats.exact,
+        "inexact_reason": reply.stats.inexact_reason,
+        "timings": reply.stats.timings,
+    }
+
+
+def _logprob(entry: TokenLogprob) -> dict[str, Any]:
+    top = {"top_logprobs": list(map(_logprob, entry.top_logprobs))} if entry.top_logprobs else {}
+    return {"id": entry.id, "token": entry.token, "logprob": entry.logprob, **top}

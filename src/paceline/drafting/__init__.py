@@ -1,0 +1,1 @@
+"""Guessing tokens, and deciding how many guesses are worth checking."""

@@ -1,0 +1,177 @@
+"""The controller that maximises expected tokens per second.
+
+Everything is priced in tokens. While the engine produces `rate` tokens a second, a second spent on
+anything costs that many, and a guess earns its probability of being accepted. One rule then
+decides whether to read a prompt into a draft model, whether to ask it, and what to check: do it if
+it earns more than it costs.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from paceline.drafting.calibration import grade
+from paceline.drafting.chain import Chain
+from paceline.drafting.controller import Controller
+from paceline.drafting.costs import Average, PassCosts
+from paceline.drafting.protocol import DraftRequest
+
+_NEGLIGIBLE = 0.005  # tokens
+_PROBING_SHARE = 0.01  # of all time, for asking a drafter that has not been paying
+_BATCHED_SHARE = 0.15  # of a drafter's call, for each draft after the first
+_PACE_MEMORY = 0.97
+_FIRST_SLICE = 32  # tokens
+_SLICE_PASSES = 2.0  # the longest pause for reading, in plain passes
+_TYPICAL_REPLY = 128  # tokens
+_GUESSES_PER_STEP = 1.5  # what a drafter earns in a step, relative to its first guess
+
+
+class _Record:
+    """What is known of one drafter."""
+
+    def __init__(self) -> None:
+        self.call = Average()
+        self.reading = Average()  # for one token
+        self.probing_credit = 0.0  # seconds
+        self.is_probing = False
+        # By the grade of a ballot's probability: what that was before and after asking it.
+        hopes = [(0.0, (0.5, 0.7, 0.9, 0.95)), (0.45, (0.4, 0.9) * 2), (0.8, (0.6, 0.95) * 2)]
+        self.effects = [
+            deque(((before, after) for after in afters), maxlen=48) for before, afters in hopes
+        ]
+
+    def call_seconds(self, drafts: int) -> float:
+        return self.call.value * _batch_factor(drafts)
+
+    def gain(self, reach: float, probability: float, price: float) -> float:
+        """What asking is expected to add to a ballot. A guess is checked only if it is worth its
+        price, so even learning that one is bad has a value."""
+        effects = self.effects[grade(probability)]
+        return sum(
+            max(reach * after, price) - max(reach * before, price) for before, after in effects
+        ) / len(effects)
+
+
+def _batch_factor(drafts: int) -> float:
+    return 1 + _BATCHED_SHARE * (drafts - 1)
+
+
+def _depth(chains: Sequence[Chain]) -> int:
+    return sum(len(chain.tokens) for chain in chains) // len(chains)
+
+
+class AdaptiveController(Controller):
+    def __init__(self) -> None:
+        self._costs = PassCosts()
+        self._records: defaultdict[str, _Record] = defaultdict(_Record)
+        self._plain_passes_saved = self._plain_passes_spent = 1.0
+        # Of the current step:
+        self._requests = 0
+        self._plain_seconds = self._rate = self._drafting_seconds = 0.0
+        self._extra_cost = np.zeros(1)  # in tokens, by the number of guesses checked
+
+    @property
+    def _speedup(self) -> float:
+        return max(1.0, self._plain_passes_saved / self._plain_passes_spent)
+
+    def begin(self, chains: Sequence[Chain], required: int, room: int) -> bool:
+        curve = self._costs.at(_depth(chains))
+        if curve is None:
+            return False
+        self._requests = len(chains)
+        most = min(room, sum(chain.limit for chain in chains))
+        seconds = curve.seconds(len(chains), required + most)
+        self._plain_seconds = float(seconds[0])
+        self._rate = self._speedup * len(chains) / self._plain_seconds
+        seconds = seconds[required - len(chains) :]
+        self._extra_cost = self._rate * (seconds - seconds[0])
+        for record in self._records.values():
+            record.probing_credit += _PROBING_SHARE * self._plain_seconds
+            record.is_probing = False
+        return True
+
+    def _price(self, position: int) -> float:
+        """Of checking one more guess, if every request's draft were this long."""
+        last = len(self._extra_cost) - 1
+        start = min(position * self._requests, last - 1)
+        end = min(start + 2 * self._requests, last)
+        return float(self._extra_cost[end] - self._extra_cost[start]) / (end - start)
+
+    def reading(self, source: str, request: DraftRequest, backlog: int) -> int:
+        record = self._records[source]
+        if not record.reading.value:
+            return min(backlog, _FIRST_SLICE)
+        seconds = backlog * record.reading.value
+        asking = self._rate * record.call_seconds(self._requests) / self._requests
+        profit = _GUESSES_PER_STEP * (record.gain(1, 0, self._price(0)) - asking)
+        generated = len(request.tokens) - request.prompt_length
+        steps_left = min(request.remaining, max(generated, _TYPICAL_REPLY)) / self._speedup
+        most = _SLICE_PASSES * self._plain_seconds / self._requests / record.reading.value
+        tokens = min(backlog, max(_FIRST_SLICE, int(most)))
+        if profit * steps_left > self._rate * seconds:
+            return tokens
+        if record.probing_credit > seconds + record.call.value:
+            record.probing_credit -= tokens * record.reading.value
+            return tokens
+        return 0
+
+    def record_reading(self, source: str, tokens: int, seconds: float) -> None:
+        self._records[source].reading.record(seconds / tokens)
+
+    def select(self, source: str, chains: list[Chain]) -> list[Chain]:
+        record = self._records[source]
+        if self._rate * record.call.value < _NEGLIGIBLE * self._requests:
+            return chains
+        position = len(chains[0].links)
+        price = self._price(position)
+        gains = {c: record.gain(c.reach, c.ballots[-1].probability, price) for c in chains}
+        joining = self._rate * record.call.value * _BATCHED_SHARE
+        chosen = [chain for chain in chains if gains[chain] > joining]
+        if chosen and sum(map(gains.__getitem__, chosen)) > self._rate * record.call_seconds(
+            len(chosen)
+        ):
+            return chosen
+        if position == 0 and record.probing_credit > record.call_seconds(len(chains)):
+            record.is_probing = True
+            return chains
+        return []
+
+    def record_guesses(
+        self, source: str, chains: Sequence[Chain], before: Sequence[float], seconds: float
+    ) -> None:
+        record = self._records[source]
+        record.call.record(seconds / _batch_factor(len(chains)))
+        if record.is_probing:
+            record.probing_credit -= seconds
+            record.is_probing = False
+        else:
+            # Credit must not pile up while the drafter pays, or it would outlast that by far.
+            record.probing_credit = min(record.probing_credit, 2 * seconds)
+        self._drafting_seconds += seconds
+        for chain, probability in zip(chains, before, strict=True):
+            record.effects[grade(probability)].append((probability, chain.ballots[-1].probability))
+
+    def continues(self, chain: Chain) -> bool:
+        length = len(chain.links)
+        return length < chain.bounds.n_min or chain.reach > self._price(length)
+
+    def prune(self, chains: Sequence[Chain], room: int) -> None:
+        # Reach falls along a chain, so the best guesses of all are prefixes of their chains.
+        guesses = [(link.reach, chain) for chain in chains for link in chain.links]
+        guesses.sort(key=lambda guess: -guess[0])
+        earnings = np.cumsum([0.0] + [reach for reach, _ in guesses[:room]])
+        best = int((earnings - self._extra_cost[: len(earnings)]).argmax())
+        kept = Counter(chain for _, chain in guesses[:best])
+        for chain in chains:
+            chain.cut(kept[chain])
+
+    def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
+        tokens = sum(1 + len(chain.links) for chain in chains)
+        self._costs.record(tokens, _depth(chains), seconds)
+        if self._requests == len(chains):
+            spent = (seconds + self._drafting_seconds) / self._plain_seconds
+            self._plain_passes_spent = self._plain_passes_spent * _PACE_MEMORY + spent
+            saved = generated / len(chains)
+            self._plain_passes_saved = self._plain_passes_saved * _PACE_MEMORY + saved
+        self._requests, self._drafting_seconds = 0, 0.0

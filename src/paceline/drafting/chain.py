@@ -1,0 +1,65 @@
+"""One request's draft during one step."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.drafting.calibration import Ballot
+from paceline.drafting.protocol import DraftRequest
+
+
+class Bounds(NamedTuple):
+    """What a request allows its drafts to be."""
+
+    drafters: frozenset[str]
+    n_max: int
+    n_min: int
+    p_min: float
+
+
+@dataclass(frozen=True)
+class Link:
+    token: int
+    reach: float
+    """The probability that this guess and all before it are right."""
+    sources: tuple[str, ...]
+
+
+class Chain:
+    def __init__(self, request: DraftRequest, bounds: Bounds, limit: int) -> None:
+        self.request = request
+        self.bounds = bounds
+        self.limit = limit
+        self.ready: set[str] = set()
+        """The drafters that can be asked about it."""
+        self.tokens = request.tokens
+        self.links: list[Link] = []
+        self.ballots: list[Ballot] = []
+        """One for each position that drafters were asked about, pruned or not."""
+
+    @property
+    def reach(self) -> float:
+        return self.links[-1].reach if self.links else 1.0
+
+    def extend(self) -> bool:
+        """Append the winner of the last ballot, and say whether there is room for more."""
+        ballot = self.ballots[-1]
+        if ballot.token is None:
+            return False
+        sources = tuple(name for name, token in ballot.votes.items() if token == ballot.token)
+        self.links.append(Link(ballot.token, self.reach * ballot.probability, sources))
+        self.tokens = np.concatenate([self.tokens, [ballot.token]], dtype=np.int32)
+        return len(self.links) < self.limit
+
+    def cut(self, length: int) -> None:
+        """Keep this many guesses, or none if the request finds that too few."""
+        length = min(length, len(self.links))
+        del self.links[length if length >= self.bounds.n_min else 0 :]
+        self.tokens = self.tokens[: len(self.request.tokens) + len(self.links)]
+
+    def settle(self, generated: list[int]) -> None:
+        for ballot, actual in zip(self.ballots, generated, strict=False):
+            ballot.settle(actual)
+            if actual != ballot.token:
+                break  # later ballots were about another text

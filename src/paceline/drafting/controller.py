@@ -1,0 +1,64 @@
+"""Deciding whom to ask, how far to draft, and how much of the drafts to check."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from paceline.drafting.chain import Chain
+from paceline.drafting.protocol import DraftRequest
+
+
+class Controller(ABC):
+    """A step calls these from top to bottom, and `select` to `continues` once for each position."""
+
+    def begin(self, chains: Sequence[Chain], required: int, room: int) -> bool:
+        """Start a step whose pass has `required` tokens and `room` for more. False skips it."""
+        return True
+
+    @abstractmethod
+    def reading(self, source: str, request: DraftRequest, backlog: int) -> int:
+        """How many tokens of its backlog a drafter should read now."""
+
+    def record_reading(self, source: str, tokens: int, seconds: float) -> None:  # noqa: B027
+        """Learn what that reading took."""
+
+    @abstractmethod
+    def select(self, source: str, chains: list[Chain]) -> list[Chain]:
+        """The chains that a drafter should be asked about."""
+
+    def record_guesses(  # noqa: B027
+        self, source: str, chains: Sequence[Chain], before: Sequence[float], seconds: float
+    ) -> None:
+        """Learn what asking took, and how it changed the ballots' probabilities from `before`."""
+
+    def continues(self, chain: Chain) -> bool:
+        """Whether one more position may be worth asking about."""
+        return True
+
+    @abstractmethod
+    def prune(self, chains: Sequence[Chain], room: int) -> None:
+        """Cut the chains to at most `room` guesses in all."""
+
+    def record_pass(  # noqa: B027
+        self, chains: Sequence[Chain], generated: int, seconds: float
+    ) -> None:
+        """Learn from a pass that held nothing but these chains."""
+
+
+class FixedController(Controller):
+    """As llama.cpp drafts: the first drafter with a guess makes the whole chain."""
+
+    def reading(self, source: str, request: DraftRequest, backlog: int) -> int:
+        return backlog
+
+    def select(self, source: str, chains: list[Chain]) -> list[Chain]:
+        return [
+            chain
+            for chain in chains
+            if (source in chain.links[0].sources if chain.links else not chain.ballots[0].votes)
+        ]
+
+    def prune(self, chains: Sequence[Chain], room: int) -> None:
+        shortest_first = sorted(chains, key=lambda chain: len(chain.links))
+        for index, chain in enumerate(shortest_first):
+            chain.cut(room // (len(chains) - index))
+            room -= len(chain.links)

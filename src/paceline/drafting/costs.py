@@ -1,0 +1,93 @@
+"""What passes and drafters cost on this machine, learnt while serving."""
+
+import copy
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Pass sizes with an estimate of their own. Kernels work in tiles, so the curve has steps.
+_KNOTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 48, 64, 128, 512, 2**20])
+_PRIOR_SHAPE = np.log(0.9 + 0.1 * _KNOTS)
+# The shape strays from that as a random walk over the sizes, starting from one token.
+_SHAPE_COVARIANCE = 0.2**2 * np.log(np.minimum.outer(_KNOTS, _KNOTS))
+_NOISE = 0.10**2  # of one pass's time, as a variance of its logarithm
+_DRIFT = 0.03**2  # of the machine's speed, from one pass to the next
+_FORGETTING = 1 / 2000  # of the curve's shape, for each pass
+_OPTIMISM = 0.5  # in standard deviations; sizes that were never tried look a little cheaper
+
+
+class PassCurve:
+    """A Kalman filter over the logarithm of a pass's time at each knot.
+
+    The machine's speed moves all knots together, so a noisy neighbour shifts the curve without
+    bending it, and one size's samples say something about the sizes around it.
+    """
+
+    def __init__(self, tokens: int, seconds: float) -> None:
+        self._mean = _PRIOR_SHAPE + math.log(seconds) - np.interp(tokens, _KNOTS, _PRIOR_SHAPE)
+        self._covariance = _SHAPE_COVARIANCE + 0.3**2
+
+    def record(self, tokens: int, seconds: float) -> None:
+        self._covariance = (
+            self._covariance * (1 - _FORGETTING) + _SHAPE_COVARIANCE * _FORGETTING + _DRIFT
+        )
+        above = max(1, int(_KNOTS.searchsorted(tokens)))
+        share = math.log(tokens / _KNOTS[above - 1]) / math.log(_KNOTS[above] / _KNOTS[above - 1])
+
+        def between(values: NDArray[np.float64]) -> NDArray[np.float64]:
+            blend: NDArray[np.float64] = values[above - 1] * (1 - share) + values[above] * share
+            return blend
+
+        coupling = between(self._covariance)
+        variance = float(between(coupling)) + _NOISE
+        # A pass during which the thread was descheduled says little about its size.
+        limit = 2 * math.sqrt(variance)
+        surprise = min(max(math.log(seconds) - float(between(self._mean)), -2 * limit), limit)
+        self._mean = self._mean + coupling * (surprise / variance)
+        self._covariance -= np.multiply.outer(coupling, coupling / variance)
+
+    def seconds(self, first: int, last: int) -> NDArray[np.float64]:
+        """The times of passes of `first` to `last` tokens, which never fall."""
+        base = int(_KNOTS.searchsorted(first, side="right")) - 1
+        covariance = self._covariance
+        doubt = covariance.diagonal() - 2 * covariance[base] + covariance[base, base]
+        at_knots = np.exp(self._mean - _OPTIMISM * np.sqrt(np.maximum(doubt, 0)))
+        return np.maximum.accumulate(np.interp(np.arange(first, last + 1), _KNOTS, at_knots))
+
+
+class PassCosts:
+    """A curve for each depth, since attention makes every token dearer in a long context."""
+
+    def __init__(self) -> None:
+        self._curves: dict[int, PassCurve] = {}
+
+    def at(self, depth: int) -> PassCurve | None:
+        """None until a pass has been recorded."""
+        band = (depth // 512).bit_length()
+        if self._curves and band not in self._curves:
+            nearest = min(self._curves, key=lambda known: abs(known - band))
+            self._curves[band] = copy.deepcopy(self._curves[nearest])
+        return self._curves.get(band)
+
+    def record(self, tokens: int, depth: int, seconds: float) -> None:
+        if not self._curves:
+            self._curves[0] = PassCurve(tokens, seconds)
+        curve = self.at(depth)
+        assert curve
+        curve.record(tokens, seconds)
+
+
+class Average:
+    """A running mean of times that one stall cannot spoil. It is 0 until the first sample."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self._samples = 0
+
+    def record(self, seconds: float) -> None:
+        self._samples += 1
+        if self._samples <= 2:  # the first may include a cold start
+            self.value = min(self.value or seconds, seconds)
+        else:
+            self.value += (min(seconds, 2 * self.value) - self.value) / min(self._samples, 10)

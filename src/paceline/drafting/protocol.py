@@ -1,0 +1,84 @@
+"""What a drafter is. Provisional: it may grow, with defaults that keep old drafters working."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from paceline.native.arrays import Logits, Tokens
+from paceline.sampling.sampler import Sampler
+
+
+class DraftRequest(Protocol):
+    """A running request, as drafters see it. It can be a dictionary key."""
+
+    @property
+    def tokens(self) -> Tokens:
+        """The prompt and the reply so far."""
+
+    @property
+    def prompt_length(self) -> int: ...
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens the reply may have."""
+
+    @property
+    def sequence(self) -> int:
+        """Its slot, from 0 to `parallel`. The next turn of a chat tends to get the same one."""
+
+    @property
+    def sampler(self) -> Sampler:
+        """Its `predict` turns a drafter's logits into a guess, with the target's own noise."""
+
+
+class Draft(NamedTuple):
+    """A question to a drafter: what follows these tokens?"""
+
+    request: DraftRequest
+    tokens: Tokens
+    """The request's tokens, then the guesses chosen so far in this step, whoever made them."""
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float = 0.5
+    """From 0 to 1. It need only be higher for better guesses; the controller calibrates it."""
+
+
+class Verdict(NamedTuple):
+    """What one pass of the target made of a request's draft, which may have been empty."""
+
+    tokens: Tokens
+    """The request's tokens as they were before the pass, then the draft."""
+    logits: Logits
+    """What follows each of the last `len(logits)` tokens. Valid only during `observe`."""
+    accepted: int
+
+
+class Drafter(ABC):
+    """Guesses the target's next token. A poor drafter costs time, never correctness.
+
+    All methods are called on the compute thread.
+    """
+
+    @property
+    def name(self) -> str:
+        """What statistics and a request's `spec_type` call it."""
+        return type(self).__name__
+
+    @abstractmethod
+    def propose(self, drafts: Sequence[Draft]) -> Sequence[Guess | None]:
+        """One guess, or None, for each draft. Called again for each further position."""
+
+    def observe(self, request: DraftRequest, verdict: Verdict) -> None:  # noqa: B027
+        """Learn from a pass of the target."""
+
+    def release(self, request: DraftRequest) -> None:  # noqa: B027
+        """Forget a request that has ended or lost its slot."""
+
+    def backlog(self, request: DraftRequest) -> int:
+        """How many of the request's tokens it has to read before it can guess."""
+        return 0
+
+    def catch_up(self, request: DraftRequest, tokens: int) -> None:  # noqa: B027
+        """Read this much of the backlog."""

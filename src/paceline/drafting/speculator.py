@@ -1,0 +1,108 @@
+"""Running the drafters under a controller.
+
+Drafts grow a position at a time. The drafters vote on each, cheapest first, and all continue from
+the winner. So a draft model is asked only where the cheap drafters are in doubt, and they can take
+over again from its guess.
+"""
+
+import logging
+import operator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from paceline.drafting.calibration import Ballot, Calibration
+from paceline.drafting.chain import Chain
+from paceline.drafting.controller import Controller
+from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
+
+logger = logging.getLogger(__name__)
+
+_SHORT_BACKLOG = 8  # tokens that a drafter reads along with its next guess
+
+
+class Speculator:
+    def __init__(
+        self,
+        drafters: Sequence[Drafter],
+        controller: Controller,
+        vocabulary_size: int,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._drafters = {drafter.name: drafter for drafter in drafters}
+        self._controller = controller
+        self._vocabulary_size = vocabulary_size
+        self._clock = clock
+        self._calibration = Calibration()
+
+    def draft(self, chains: Sequence[Chain], required: int, room: int) -> None:
+        """Fill the chains with at most `room` guesses, for a pass that has `required` tokens."""
+        growing = [chain for chain in chains if chain.limit > 0]
+        if not growing or room <= 0 or not self._controller.begin(chains, required, room):
+            return
+        for name, drafter in list(self._drafters.items()):
+            with self._guard(name):
+                self._catch_up(name, drafter, growing)
+        while growing:
+            for chain in growing:
+                chain.ballots.append(Ballot(self._calibration, chain.request.sampler.is_greedy))
+            for name, drafter in list(self._drafters.items()):
+                with self._guard(name):
+                    self._ask(name, drafter, [chain for chain in growing if name in chain.ready])
+            growing = [c for c in growing if c.extend() and self._controller.continues(c)]
+        self._controller.prune(chains, room)
+
+    def observe(self, chain: Chain, verdict: Verdict, generated: list[int]) -> None:
+        chain.settle(generated)
+        for name in chain.bounds.drafters & self._drafters.keys():
+            with self._guard(name):
+                self._drafters[name].observe(chain.request, verdict)
+
+    def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
+        if self._drafters:
+            self._controller.record_pass(chains, generated, seconds)
+
+    def release(self, request: DraftRequest) -> None:
+        for name, drafter in list(self._drafters.items()):
+            with self._guard(name):
+                drafter.release(request)
+
+    def _catch_up(self, name: str, drafter: Drafter, chains: Sequence[Chain]) -> None:
+        for chain in chains:
+            if name not in chain.bounds.drafters:
+                continue
+            backlog = drafter.backlog(chain.request)
+            if backlog > _SHORT_BACKLOG and (
+                tokens := self._controller.reading(name, chain.request, backlog)
+            ):
+                started = self._clock()
+                drafter.catch_up(chain.request, tokens)
+                self._controller.record_reading(name, tokens, self._clock() - started)
+                backlog -= tokens
+            if backlog <= _SHORT_BACKLOG:
+                chain.ready.add(name)
+
+    def _ask(self, name: str, drafter: Drafter, chains: list[Chain]) -> None:
+        if not chains or not (chains := self._controller.select(name, chains)):
+            return
+        before = [chain.ballots[-1].probability for chain in chains]
+        started = self._clock()
+        guesses = drafter.propose([Draft(chain.request, chain.tokens) for chain in chains])
+        seconds = self._clock() - started
+        for chain, guess in zip(chains, guesses, strict=True):
+            if guess is None:
+                continue
+            token, confidence = operator.index(guess[0]), min(float(guess[1]), 1.0)
+            if 0 <= token < self._vocabulary_size and confidence >= chain.bounds.p_min:
+                chain.ballots[-1].add(name, Guess(token, confidence))
+        self._controller.record_guesses(name, chains, before, seconds)
+
+    @contextmanager
+    def _guard(self, name: str) -> Iterator[None]:
+        """A drafter that fails must not take the reply with it."""
+        try:
+            yield
+        except Exception as error:
+            del self._drafters[name]
+            logger.warning("The drafter %s failed, and is switched off: %r", name, error)
+            logger.debug("Its traceback:", exc_info=True)

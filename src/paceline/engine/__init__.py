@@ -1,0 +1,1 @@
+"""The one decode loop. Plain decoding is its empty draft."""

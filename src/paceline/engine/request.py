@@ -1,0 +1,153 @@
+"""One request on its way through the engine."""
+
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from paceline.caching.slots import Slot
+from paceline.drafting.chain import Bounds
+from paceline.engine.counters import Counters
+from paceline.engine.output import Output
+from paceline.engine.results import Chunk, FinishReason, Reply, Stats, StopReason
+from paceline.native.arrays import Logits, Tokens
+from paceline.native.context import Context
+from paceline.sampling.sampler import Sampler
+
+Event: TypeAlias = Chunk | Exception
+Listener: TypeAlias = Callable[[Event], None]
+"""Called on the compute thread. The last event is an error, or a chunk with the reply."""
+
+_FINISH_REASONS: dict[StopReason, FinishReason] = {
+    "eos": "stop",
+    "word": "stop",
+    "limit": "length",
+    "context": "length",
+    "cancelled": "cancelled",
+}
+
+
+class Request:
+    """It has tokens that it knows, and a slot that holds the first of them. Each step narrows the
+    gap, and the request is decoding when the gap is one generated token."""
+
+    def __init__(
+        self,
+        prompt: Tokens,
+        *,
+        max_tokens: int,
+        ctx_size: int,
+        sampler: Sampler,
+        output: Output,
+        bounds: Bounds,
+        reuses_cache: bool,
+        listener: Listener,
+        streams: bool,
+        encoder_input: Tokens | None = None,
+    ) -> None:
+        self.prompt_length = self._length = len(prompt)
+        is_limited = 0 <= max_tokens <= ctx_size - len(prompt)
+        self._end = len(prompt) + max_tokens if is_limited else ctx_size
+        self._at_end: StopReason = "limit" if is_limited else "context"
+        self._buffer = np.empty(self._end, np.int32)
+        self._buffer[: len(prompt)] = prompt
+        self.encoder_input = encoder_input
+        self.sampler = sampler
+        self.bounds = bounds
+        self.reuses_cache = reuses_cache
+        self._output = output
+        self._listener = listener
+        self._streams = streams
+
+        self.slot: Slot | None = None
+        self.stop_reason: StopReason | None = None
+        self.error: Exception | None = None
+        self.counters = Counters()
+        self._company = 0
+        self._started: float | None = None
+        self._first_token_at = self._last_token_at = 0.0
+
+    @property
+    def tokens(self) -> Tokens:
+        view = self._buffer[: self._length]
+        view.flags.writeable = False
+        return view
+
+    @property
+    def remaining(self) -> int:
+        return self._end - self._length
+
+    @property
+    def sequence(self) -> int:
+        assert self.slot
+        return self.slot.sequence
+
+    @property
+    def computed(self) -> int:
+        return len(self.slot.tokens) if self.slot else 0
+
+    @property
+    def pending(self) -> int:
+        return self._length - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.pending == 1 and self._length > self.prompt_length
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stop_reason is not None or self.error is not None
+
+    def start(self, slot: Slot) -> None:
+        """Take a slot: for the first time, or again after having lost one."""
+        self.slot = slot
+        if self._started is None:
+            self._started = time.perf_counter()
+            prompt = self.tokens if self.encoder_input is None else self.encoder_input
+            self.counters.totals.update(prompt_tokens=len(prompt), cached_tokens=self.computed)
+
+    def append(self, logits: Logits) -> int:
+        """Choose and keep the next token, which may end the reply."""
+        token = self.sampler.choose(logits, self.tokens)
+        self._buffer[self._length] = token
+        self._length += 1
+        self.stop_reason = self._output.add(token, logits) or (
+            None if self.remaining else self._at_end
+        )
+        return token
+
+    def end_step(self, requests_in_pass: int) -> None:
+        self._company += requests_in_pass
+        self._last_token_at = time.perf_counter()
+        self._first_token_at = self._first_token_at or self._last_token_at
+        if self._streams and not self.is_finished:
+            self._listener(self._output.next_chunk())
+
+    def finish(self, context: Context) -> Stats | None:
+        """Tell the listener how the request ended."""
+        if self.error:
+            self._listener(self.error)
+            return None
+        assert self.stop_reason
+        now = time.perf_counter()
+        stats = Stats(
+            **self.counters.fields(),
+            prompt_seconds=(self._first_token_at or now) - (self._started or now),
+            decode_seconds=self._last_token_at - self._first_token_at,
+            average_concurrency=self._company / max(1, self.counters.totals["decode_steps"]),
+            stop_reason=self.stop_reason,
+            stopping_word=self._output.stopping_word,
+            device="gpu" if context.model.on_gpu else "cpu",
+            inexact_reason=context.inexact_reason,
+        )
+        reply = Reply(
+            text=self._output.close(),
+            token_ids=self._output.token_ids,
+            logprobs=self._output.logprobs,
+            finish_reason=_FINISH_REASONS[self.stop_reason],
+            seed=self.sampler.seed,
+            stats=stats,
+        )
+        self._listener(self._output.next_chunk(reply))
+        return stats

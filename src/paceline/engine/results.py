@@ -1,0 +1,145 @@
+"""What a request gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from paceline.sampling.logprobs import TokenLogprob
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+StopReason: TypeAlias = Literal["eos", "word", "limit", "context", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    offered: int
+    accepted: int
+
+    @property
+    def rate(self) -> float:
+        return self.accepted / self.offered if self.offered else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    """Work done, for one request or for all of a model's."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens that did not have to be computed."""
+    generated_tokens: int = 0
+    decode_steps: int = 0
+    """Passes of the target that produced tokens."""
+    acceptance_by_position: tuple[Acceptance, ...] = ()
+    acceptance_by_drafter: Mapping[str, Acceptance] = field(default_factory=dict)
+    """A guess that several drafters agreed on counts for each."""
+
+    @property
+    def drafts(self) -> int:
+        return self.acceptance_by_position[0].offered if self.acceptance_by_position else 0
+
+    @property
+    def draft_tokens(self) -> int:
+        return sum(position.offered for position in self.acceptance_by_position)
+
+    @property
+    def draft_accepted_tokens(self) -> int:
+        return sum(position.accepted for position in self.acceptance_by_position)
+
+    @property
+    def acceptance_rate(self) -> float:
+        return Acceptance(self.draft_tokens, self.draft_accepted_tokens).rate
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.generated_tokens / self.decode_steps if self.decode_steps else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats(Counts):
+    """How one reply came about."""
+
+    prompt_seconds: float
+    """From getting a slot to the first token."""
+    decode_seconds: float
+    """From the first token to the last."""
+    average_concurrency: float
+    """Requests in the passes that produced its tokens, itself included."""
+    stop_reason: StopReason
+    stopping_word: str | None
+    device: Literal["cpu", "gpu"]
+    inexact_reason: str | None
+
+    @property
+    def exact(self) -> bool:
+        """Whether drafts, batching and caching are guaranteed to have changed nothing."""
+        return self.inexact_reason is None
+
+    @property
+    def prompt_tokens_per_second(self) -> float:
+        return _ratio(self.prompt_tokens - self.cached_tokens, self.prompt_seconds)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The first token comes from reading the prompt, and is left out."""
+        return _ratio(self.generated_tokens - 1, self.decode_seconds)
+
+    @property
+    def timings(self) -> dict[str, Any]:
+        """The same figures under llama-server's names."""
+        drafting = {"draft_n": self.draft_tokens, "draft_n_accepted": self.draft_accepted_tokens}
+        return {
+            "cache_n": self.cached_tokens,
+            "prompt_n": self.prompt_tokens - self.cached_tokens,
+            "prompt_ms": self.prompt_seconds * 1000,
+            "prompt_per_token_ms": _ratio(1000, self.prompt_tokens_per_second),
+            "prompt_per_second": self.prompt_tokens_per_second,
+            "predicted_n": self.generated_tokens,
+            "predicted_ms": self.decode_seconds * 1000,
+            "predicted_per_token_ms": _ratio(1000, self.tokens_per_second),
+            "predicted_per_second": self.tokens_per_second,
+            "decode_steps": self.decode_steps,
+            **(drafting if self.draft_tokens else {}),
+        }
+
+
+def _ratio(amount: float, unit: float) -> float:
+    return amount / unit if unit else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics(Counts):
+    """A model's work since it was loaded, over the requests that have ended."""
+
+    requests_running: int
+    requests_waiting: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    reasoning: str | None = None
+    """Thinking that was split off from the text. None where it was left in place."""
+    tool_calls: tuple[Any, ...] = ()
+    token_ids: list[int]
+    """Every generated token, including the one that ended the reply."""
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason
+    seed: int
+    """Pass it back as `seed` to get this reply again."""
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """What one step added. Its text is whole characters, and may be empty."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    reply: Reply | None = None
+    """The whole reply, on the last chunk."""
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.reply.finish_reason if self.reply else None

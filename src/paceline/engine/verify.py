@@ -1,0 +1,21 @@
+"""The rule that makes speculation exact."""
+
+from collections.abc import Sequence
+
+from paceline.drafting.chain import Link
+from paceline.engine.request import Request
+from paceline.native.arrays import Logits
+
+
+def verify(request: Request, draft: Sequence[Link], logits: Logits) -> int:
+    """Extend the request from the rows of `logits`, and return how many guesses were right.
+
+    The request chooses each token just as it would without a draft. The draft decides only whether
+    the next row was computed for the token that was chosen, and so can be used too.
+    """
+    for position, guess in enumerate(draft):
+        is_right = request.append(logits[position]) == guess.token
+        if not is_right or request.is_finished:
+            return position + is_right
+    request.append(logits[len(draft)])
+    return len(draft)

@@ -1,0 +1,9 @@
+"""The array types that cross the native boundary."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens: TypeAlias = NDArray[np.int32]
+Logits: TypeAlias = NDArray[np.float32]

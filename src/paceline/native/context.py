@@ -1,0 +1,169 @@
+"""A libllama context: the memory of several sequences, and passes over them."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.errors import GenerationError, ModelError, ResourceError
+from paceline.native.arrays import Logits, Tokens
+from paceline.native.kernels import Hook, kernel_library
+from paceline.native.library import llama
+from paceline.native.log import capture_log
+from paceline.native.model import Model
+from paceline.native.params import context_params
+from paceline.options import LoadOptions
+
+
+class Span(NamedTuple):
+    """Tokens that continue one sequence."""
+
+    sequence: int
+    start: int
+    tokens: Tokens
+    outputs: int
+    """How many of the last tokens need logits."""
+
+
+class MemoryUse(NamedTuple):
+    model: int
+    context: int
+    compute: int
+
+
+class Context:
+    """Has at least `cells` cells, and gives up to `outputs` rows of logits in a pass."""
+
+    def __init__(self, model: Model, options: LoadOptions, cells: int, outputs: int) -> None:
+        self.model = model
+        params = context_params(options, cells, outputs)
+        self._hook = Hook(model.kernels) if model.kernels else None
+        if self._hook:
+            params.cb_eval, params.cb_eval_user_data = self._hook.callback, self._hook.handle
+        with capture_log() as log:
+            self._handle = llama.llama_init_from_model(model.handle, params)
+        if not self._handle:
+            self.close()
+            if any("alloc" in error for error in log.errors):
+                raise ResourceError(
+                    f"There is not enough memory for a context of {cells:,} tokens."
+                )
+            raise ModelError(f"Cannot run {model.files.paths[0]}: {log.reason}.")
+
+        self._memory = llama.llama_get_memory(self._handle)
+        self.cells: int = llama.llama_n_ctx(self._handle)
+        self.sequences: int = llama.llama_n_seq_max(self._handle)
+        self.pass_tokens: int = llama.llama_n_ubatch(self._handle)
+        self.pass_outputs: int = params.n_outputs_max
+        self._batch = _Batch(self.pass_tokens, self.sequences)
+
+    @property
+    def can_generate(self) -> bool:
+        """False for embedding and diffusion models, which remember nothing between passes."""
+        return bool(self._memory)
+
+    @property
+    def inexact_reason(self) -> str | None:
+        """Why a token's logits may depend on the rest of its pass, if they may."""
+        if self.model.on_gpu:
+            return "a GPU computes part of the model"
+        return self._hook.inexact_reason if self._hook else "the stock kernels are in use"
+
+    def decode(self, spans: Sequence[Span]) -> list[Logits]:
+        """Run one pass. Each span gets an array [outputs, vocabulary], valid until the next."""
+        counts = [span.outputs for span in spans]
+        assert sum(counts) <= self.pass_outputs
+        self._run(llama.llama_decode, spans)
+        shape = (sum(counts), self.model.vocabulary.size)
+        rows = np.empty((0, shape[1]), np.float32)
+        if shape[0]:
+            address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+            memory = (ctypes.c_float * (self.pass_outputs * shape[1])).from_address(address)
+            rows = np.frombuffer(memoryview(memory), np.float32, shape[0] * shape[1]).reshape(shape)
+            rows.flags.writeable = False
+        logits, first = [], 0
+        for count in counts:
+            logits.append(rows[first : first + count])
+            first += count
+        return logits
+
+    def encode(self, tokens: Tokens) -> None:
+        """Give an encoder-decoder model the input that later passes attend to."""
+        self._run(llama.llama_encode, [Span(0, 0, tokens, 0)])
+
+    def _run(self, compute: Callable[[Any, Any], int], spans: Sequence[Span]) -> None:
+        with capture_log() as log:
+            status = compute(self._handle, self._batch.fill(spans))
+        if status != 0:
+            reason = "its context is full" if status == 1 else log.reason
+            raise GenerationError(f"The model failed in a pass: {reason}.")
+
+    def remove(self, sequence: int, start: int = 0) -> bool:
+        """Ask the memory to drop a sequence's positions from `start` on."""
+        return bool(llama.llama_memory_seq_rm(self._memory, sequence, start, -1))
+
+    def first_position(self, sequence: int) -> int:
+        """The earliest position that every layer still holds, or -1."""
+        return int(llama.llama_memory_seq_pos_min(self._memory, sequence))
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._memory, False)
+
+    def warm_up(self) -> None:
+        """Touch every weight once, so that the first request does not pay for it."""
+        tokens = np.array([self.model.vocabulary.bos or 0], np.int32)
+        if self.model.has_encoder:
+            self.encode(tokens)
+        self.decode([Span(0, 0, tokens, 1)])
+        self.clear()
+
+    def host_memory(self) -> MemoryUse:
+        sizes = (ctypes.c_size_t * 3)()
+        kernel_library().c.paceline_host_memory(self._handle, sizes)
+        return MemoryUse(*sizes)
+
+    def close(self) -> None:
+        if self._handle:
+            llama.llama_free(self._handle)
+        if self._hook:
+            self._hook.close()
+        self._handle = self._memory = self._hook = None
+
+
+class _Batch:
+    """A `llama_batch` over numpy arrays."""
+
+    def __init__(self, capacity: int, sequences: int) -> None:
+        self._tokens = np.zeros(capacity, np.int32)
+        self._positions = np.zeros(capacity, np.int32)
+        self._wants_logits = np.zeros(capacity, np.int8)
+        self._id_counts = np.ones(capacity, np.int32)
+        self._id_pointers = np.zeros(capacity, np.uintp)
+        self._ids = np.arange(sequences, dtype=np.int32)
+        self._id_addresses = [self._ids[i:].ctypes.data for i in range(sequences)]
+
+        self._struct = llama.llama_batch()
+        types = dict(llama.llama_batch._fields_)
+        arrays: dict[str, Any] = {
+            "token": self._tokens,
+            "pos": self._positions,
+            "logits": self._wants_logits,
+            "n_seq_id": self._id_counts,
+            "seq_id": self._id_pointers,
+        }
+        for field, array in arrays.items():
+            setattr(self._struct, field, array.ctypes.data_as(types[field]))
+
+    def fill(self, spans: Sequence[Span]) -> Any:
+        end = 0
+        for sequence, start, tokens, outputs in spans:
+            begin, end = end, end + len(tokens)
+            assert end <= len(self._tokens)
+            self._tokens[begin:end] = tokens
+            self._positions[begin:end] = np.arange(start, start + len(tokens))
+            self._id_pointers[begin:end] = self._id_addresses[sequence]
+            self._wants_logits[begin : end - outputs] = False
+            self._wants_logits[end - outputs : end] = True
+        self._struct.n_tokens = end
+        return self._struct

@@ -1,0 +1,103 @@
+"""What a GGUF file says about itself, read without loading it."""
+
+import ctypes
+import math
+import os
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from paceline.errors import ModelError, ModelNotFoundError
+from paceline.native.library import bind
+from paceline.native.log import capture_log
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+_open = bind("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
+_free = bind("gguf_free", None, c_void_p)
+_find_key = bind("gguf_find_key", c_int64, c_void_p, c_char_p)
+_key_type = bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
+_string = bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
+_data_offset = bind("gguf_get_data_offset", c_size_t, c_void_p)
+_tensor_count = bind("gguf_get_n_tensors", c_int64, c_void_p)
+_tensor_type = bind("gguf_get_tensor_type", c_int, c_void_p, c_int64)
+_tensor_name = bind("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
+_tensor_shape = bind("gguf_get_tensor_ne", ctypes.POINTER(c_int64), c_void_p, c_int64)
+_tensor_size = bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+_tensor_offset = bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
+
+_STRING = 8
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    ggml_type: int
+    bytes: int
+    elements: int
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The parts of one model, each of them a whole GGUF file."""
+
+    paths: tuple[Path, ...]
+    architecture: str
+    tensors: tuple[TensorInfo, ...]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.bytes for tensor in self.tensors)
+
+
+def read_headers(paths: Sequence[Path]) -> ModelFiles:
+    parts = [_read_header(path) for path in paths]
+    tensors = tuple(tensor for part in parts for tensor in part.tensors)
+    return ModelFiles(tuple(paths), parts[0].architecture, tensors)
+
+
+def _read_header(path: Path) -> ModelFiles:
+    _check_magic(path)
+    with capture_log() as log:
+        header = _open(os.fsencode(path), _InitParams(no_alloc=True))
+    if not header:
+        raise ModelError(f"{path} is truncated or damaged: {log.reason}.")
+    try:
+        tensors = tuple(_read_tensor(header, index) for index in range(_tensor_count(header)))
+        ends = (_tensor_offset(header, i) + tensor.bytes for i, tensor in enumerate(tensors))
+        end = _data_offset(header) + max(ends) if tensors else 0
+        key = _find_key(header, b"general.architecture")
+        is_named = key >= 0 and _key_type(header, key) == _STRING
+        architecture = _string(header, key).decode(errors="replace") if is_named else ""
+    finally:
+        _free(header)
+    if (actual := path.stat().st_size) < end:
+        raise ModelError(f"{path} is truncated: it has {actual:,} of {end:,} bytes.")
+    return ModelFiles((path,), architecture, tensors)
+
+
+def _read_tensor(header: int, index: int) -> TensorInfo:
+    return TensorInfo(
+        _tensor_name(header, index).decode(errors="replace"),
+        _tensor_type(header, index),
+        _tensor_size(header, index),
+        math.prod(_tensor_shape(header, index)[:4]),
+    )
+
+
+def _check_magic(path: Path) -> None:
+    try:
+        if not path.exists():
+            raise ModelNotFoundError(f"There is no file {path}.")
+        if not path.is_file():
+            raise ModelError(f"{path} is not a regular file.")
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+    if magic != b"GGUF":
+        raise ModelError(f"{path} is not a GGUF file.")

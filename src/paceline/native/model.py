@@ -1,0 +1,80 @@
+"""A loaded GGUF model."""
+
+import ctypes
+import os
+from functools import cache
+
+from paceline.errors import ModelError
+from paceline.native.header import ModelFiles
+from paceline.native.kernels import Kernels
+from paceline.native.library import llama
+from paceline.native.log import capture_log
+from paceline.native.params import ModelParams, uses_gpu
+from paceline.native.vocabulary import Vocabulary
+from paceline.options import LoadOptions
+
+_NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
+
+
+@cache
+def _init_numa(strategy: str) -> None:
+    llama.llama_numa_init(_NUMA_STRATEGIES[strategy])
+
+
+class Model:
+    """Weights, vocabulary and metadata. Close its contexts before it.
+
+    `kernels` is an instruction set or "stock". A simulated model reads no weights and allocates
+    nothing; it serves to learn what the real one would need.
+    """
+
+    def __init__(
+        self, files: ModelFiles, options: LoadOptions, kernels: str, *, simulate: bool = False
+    ) -> None:
+        if options.numa:
+            _init_numa(options.numa)
+        self._params = ModelParams(
+            options, stock_repacking=kernels == "stock" and options.repack, simulate=simulate
+        )
+        paths = (ctypes.c_char_p * len(files.paths))(*map(os.fsencode, files.paths))
+        with capture_log() as log:
+            self.handle = llama.llama_model_load_from_splits(paths, len(paths), self._params.struct)
+        if not self.handle:
+            raise ModelError(f"Cannot load {files.paths[0]}: {log.reason}.")
+
+        self.files = files
+        self.kernels_name = kernels
+        self.kernels = None if kernels == "stock" or simulate else Kernels(kernels)
+        self.on_gpu = uses_gpu(options)
+        self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
+        self.parameters: int = llama.llama_model_n_params(self.handle)
+        self.training_context: int = llama.llama_model_n_ctx_train(self.handle)
+        self.sliding_window: int = llama.llama_model_n_swa(self.handle)
+        self.has_encoder: bool = llama.llama_model_has_encoder(self.handle)
+        self.has_recurrent_state: bool = llama.llama_model_is_recurrent(
+            self.handle
+        ) or llama.llama_model_is_hybrid(self.handle)
+
+    @property
+    def decoder_start(self) -> int:
+        """The token that an encoder-decoder model's reply follows."""
+        token: int = llama.llama_model_decoder_start_token(self.handle)
+        return token if 0 <= token < self.vocabulary.size else self.vocabulary.bos or 0
+
+    @property
+    def chat_template(self) -> str | None:
+        source: bytes | None = llama.llama_model_chat_template(self.handle, None)
+        return source.decode(errors="replace") if source else None
+
+    def metadata(self, key: str) -> str | None:
+        """A short value from the file, as text."""
+        buffer = ctypes.create_string_buffer(256)
+        length = llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace") if length >= 0 else None
+
+    def close(self) -> None:
+        if self.kernels:
+            self.kernels.close()
+        if self.handle:
+            llama.llama_model_free(self.handle)
+        self.handle = None

@@ -1,0 +1,127 @@
+"""Load options as libllama's parameter structs."""
+
+import ctypes
+from ctypes import c_char_p, c_float, c_void_p
+from typing import Any
+
+from paceline.errors import OptionError
+from paceline.native.devices import choose_gpus, find_buffer_type
+from paceline.native.host import default_threads
+from paceline.native.library import llama
+from paceline.options import LoadOptions
+
+_LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4}
+_SPLIT_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}
+_ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_CACHE_TYPES = {
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "iq4_nl": 20,
+    "bf16": 30,
+    "f8_e4m3": 43,
+}
+_EXPERTS = r"\.ffn_(gate_up|gate|up|down)_(ch)?exps"
+_DENSE_FFN = r"\.ffn_(gate|up|down)\."
+
+
+class _Placement(ctypes.Structure):
+    _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
+
+
+def uses_gpu(options: LoadOptions) -> bool:
+    return bool(choose_gpus(options.device)) and options.gpu_layers != 0
+
+
+def thread_counts(options: LoadOptions) -> tuple[int, int]:
+    """For passes of one token, and of several."""
+    threads = options.threads if options.threads > 0 else default_threads()
+    return threads, options.threads_batch if options.threads_batch > 0 else threads
+
+
+class ModelParams:
+    """A `llama_model_params`, and the arrays that it points to."""
+
+    def __init__(self, options: LoadOptions, *, stock_repacking: bool, simulate: bool) -> None:
+        self.struct = params = llama.llama_model_default_params()
+        # libllama aborts if asked to map a file that it is not to allocate.
+        params.load_mode = _LOAD_MODES["none" if simulate else options.weight_loading]
+        params.no_alloc = simulate
+        params.use_extra_bufts = stock_repacking
+        params.check_tensors = options.check_tensors and not simulate
+        params.split_mode = _SPLIT_MODES[options.split_mode if uses_gpu(options) else "layer"]
+        params.main_gpu = options.main_gpu
+        layers = options.gpu_layers
+        params.n_gpu_layers = -1 if isinstance(layers, str) else max(-1, min(layers, 2**20))
+
+        # Left null, the list is libllama's choice, which prefers discrete GPUs to integrated ones.
+        if options.device not in ((), ("gpu",)) or not uses_gpu(options):
+            handles = [gpu.handle for gpu in choose_gpus(options.device) if uses_gpu(options)]
+            self._devices = (c_void_p * (len(handles) + 1))(*handles)
+            params.devices = ctypes.addressof(self._devices)
+        if options.tensor_split:
+            if len(options.tensor_split) > (most := llama.llama_max_devices()):
+                raise OptionError(f"tensor_split names more than {most} devices.")
+            self._split = (c_float * most)(*options.tensor_split)
+            params.tensor_split = self._split
+        if placements := _placements(options):
+            self._placements = (_Placement * (len(placements) + 1))(*placements)
+            params.tensor_buft_overrides = ctypes.addressof(self._placements)
+        if options.override_kv:
+            self._overrides = (llama.llama_model_kv_override * (len(options.override_kv) + 1))()
+            for entry, (key, value) in zip(self._overrides, options.override_kv, strict=False):
+                _fill_override(entry, key, value)
+            params.kv_overrides = self._overrides
+
+
+def _placements(options: LoadOptions) -> list[_Placement]:
+    rules = [override.rpartition("=")[::2] for override in options.override_tensor]
+    rules += [(_EXPERTS, "CPU")] * options.cpu_moe
+    rules += [(rf"blk\.{layer}{_EXPERTS}", "CPU") for layer in range(options.n_cpu_moe)]
+    rules += [(rf"blk\.{layer}{_DENSE_FFN}", "CPU") for layer in range(options.n_cpu_ffn)]
+    return [_Placement(pattern.encode(), find_buffer_type(buffer)) for pattern, buffer in rules]
+
+
+def _fill_override(entry: Any, key: str, value: bool | int | float | str) -> None:
+    entry.key = key.encode()
+    match value:
+        case bool():
+            entry.tag, entry.value.val_bool = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
+        case int():
+            entry.tag, entry.value.val_i64 = llama.LLAMA_KV_OVERRIDE_TYPE_INT, value
+        case float():
+            entry.tag, entry.value.val_f64 = llama.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
+        case str():
+            entry.tag, entry.value.val_str = llama.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+
+
+def context_params(options: LoadOptions, cells: int, outputs: int) -> Any:
+    params = llama.llama_context_default_params()
+    # libllama rounds the context up too, but only after it has cut the batch down to it.
+    params.n_ctx = -(-cells // 256) * 256
+    params.n_batch = params.n_ubatch = min(options.step_tokens, params.n_ctx)
+    params.n_outputs_max = min(max(outputs, options.slots), params.n_batch)
+    params.n_seq_max = options.slots
+    params.n_threads, params.n_threads_batch = thread_counts(options)
+    params.kv_unified = options.kv_unified
+    params.type_k = _CACHE_TYPES[options.cache_type_k]
+    params.type_v = _CACHE_TYPES[options.cache_type_v]
+    params.flash_attn_type = _FLASH_ATTENTION[options.flash_attn]
+    params.swa_full = options.swa_full
+    params.offload_kqv = options.kv_offload
+    params.moe_cache_size = options.moe_cache_mib << 20
+    params.rope_scaling_type = _ROPE_SCALINGS[options.rope_scaling]
+    params.rope_freq_base = options.rope_freq_base
+    params.rope_freq_scale = options.frequency_scale
+    params.yarn_orig_ctx = options.yarn_orig_ctx
+    params.yarn_ext_factor = options.yarn_ext_factor
+    params.yarn_attn_factor = options.yarn_attn_factor
+    params.yarn_beta_slow = options.yarn_beta_slow
+    params.yarn_beta_fast = options.yarn_beta_fast
+    params.no_perf = True
+    return params

@@ -1,0 +1,101 @@
+"""A model's tokenizer."""
+
+import ctypes
+import operator
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import PromptError
+from paceline.native.arrays import Tokens
+from paceline.native.kernels import kernel_library
+from paceline.native.library import address_of, llama
+
+_TOKENIZE = address_of("llama_tokenize")
+_TOKENIZE_FAILED = -(2**31)
+
+
+class Vocabulary:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.size: int = llama.llama_vocab_n_tokens(handle)
+        self.kind: int = llama.llama_vocab_type(handle)
+        self.has_text = self.kind != llama.LLAMA_VOCAB_TYPE_NONE
+        self.bos = self._defined(llama.llama_vocab_bos(handle))
+        self.eos = self._defined(llama.llama_vocab_eos(handle))
+        self.adds_bos = self.bos is not None and llama.llama_vocab_get_add_bos(handle)
+        self.adds_eos = self.eos is not None and llama.llama_vocab_get_add_eos(handle)
+
+    def _defined(self, token: int) -> int | None:
+        return token if 0 <= token < self.size else None
+
+    def check(self, token_ids: Iterable[Any]) -> Tokens:
+        """Token ids from outside. libllama aborts on one that it does not have."""
+        try:
+            tokens = [operator.index(token) for token in token_ids]
+        except TypeError:
+            raise PromptError("A prompt is a string or a sequence of integer token ids.") from None
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise PromptError(
+                    f"Token id {token} is not in the vocabulary (0 to {self.size - 1})."
+                )
+        return np.array(tokens, np.int32)
+
+    def tokenize(self, text: str, *, add_special: bool) -> Tokens:
+        """Special tokens in the text count as such. A BOS that is already there is not doubled."""
+        if not self.has_text:
+            raise PromptError("This model has no tokenizer, so it takes only token ids.")
+        try:
+            data = text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(
+                f"The text is not valid Unicode at character {error.start}."
+            ) from None
+        count = -(len(data) + 2)
+        while count < 0:
+            buffer = np.empty(-count, np.int32)
+            count = kernel_library().c.paceline_tokenize(
+                _TOKENIZE, self._handle, data, len(data), buffer.ctypes.data, len(buffer)
+            )
+            if count == _TOKENIZE_FAILED:
+                raise PromptError("The text has a character that this vocabulary cannot spell.")
+        tokens = buffer[:count].tolist()
+        if add_special and self.adds_bos and tokens[:1] != [self.bos]:
+            tokens.insert(0, self.bos)
+        if add_special and self.adds_eos and tokens[-1:] != [self.eos]:
+            tokens.append(self.eos)
+        return np.array(tokens, np.int32)
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """A token's bytes. A control token has none, unless `special`."""
+        if not self.has_text:
+            return b""
+        length = -64
+        while length < 0:
+            buffer = ctypes.create_string_buffer(-length)
+            length = llama.llama_token_to_piece(self._handle, token, buffer, -length, 0, special)
+        return buffer.raw[:length]
+
+    def spelling(self, token: int | None) -> str:
+        """A token as the file spells it."""
+        if token is None or not self.has_text:
+            return ""
+        text: bytes = llama.llama_vocab_get_text(self._handle, token)
+        return text.decode(errors="replace")
+
+    def ends_generation(self, token: int) -> bool:
+        return bool(llama.llama_vocab_is_eog(self._handle, token))
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return list(filter(self.ends_generation, range(self.size)))
+
+    @cached_property
+    def suppressed_tokens(self) -> list[int]:
+        """Tokens that the file says must never be generated."""
+        count = ctypes.c_int32()
+        tokens = llama.llama_vocab_get_suppress_tokens(self._handle, ctypes.byref(count))
+        return [tokens[i] for i in range(count.value) if 0 <= tokens[i] < self.size]

@@ -1,0 +1,111 @@
+"""What all options share: how one is declared, and how a mistake in one is reported."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from paceline.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Flags:
+    """An option's other spellings. Its own name is its keyword and, with dashes, its flag."""
+
+    aliases: tuple[str, ...]
+    """More flags and keywords. A long flag is a keyword too."""
+    negations: tuple[str, ...]
+    """Short flags that switch it off, beside `--no-NAME`."""
+    variable: str | bool
+    """What follows LLAMA_ARG_ in its variable: this text, its name in capitals, or no variable."""
+
+
+def option(
+    default: Any,
+    description: str,
+    aliases: str = "",
+    *,
+    negations: str = "",
+    variable: str | bool = True,
+    **limits: Any,
+) -> Any:
+    field = Field(default, description=description, **limits)
+    field.metadata.append(Flags(tuple(aliases.split()), tuple(negations.split()), variable))
+    return field
+
+
+def _split_commas(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [
+        part
+        for item in items
+        for part in (
+            filter(None, map(str.strip, item.split(","))) if isinstance(item, str) else [item]
+        )
+    ]
+
+
+CommaSeparated = BeforeValidator(_split_commas)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def flags(cls, name: str) -> Flags:
+        return next(item for item in cls.model_fields[name].metadata if isinstance(item, Flags))
+
+    @classmethod
+    @cache
+    def keywords(cls) -> Mapping[str, str]:
+        """The option that each accepted keyword sets."""
+        return {
+            spelling.removeprefix("--").replace("-", "_"): name
+            for name in cls.model_fields
+            for spelling in (name, *cls.flags(name).aliases)
+            if spelling.startswith("--") or not spelling.startswith("-")
+        }
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any]) -> Self:
+        """Check keywords as a user gave them. None leaves an option unset."""
+        values: dict[str, Any] = {}
+        for keyword, value in keywords.items():
+            name = cls.keywords().get(keyword)
+            if name is None:
+                raise unknown_option(keyword, cls)
+            if value is not None and values.setdefault(name, value) is not value:
+                raise OptionError(f"The option {name} is given twice, once as {keyword}.")
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise OptionError(_describe(error, values)) from None
+
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+
+def unknown_option(keyword: str, *kinds: type[Options]) -> OptionError:
+    known = [spelling for kind in kinds for spelling in kind.keywords()]
+    close = difflib.get_close_matches(keyword, known, n=1)
+    return OptionError(
+        f"Unknown option {keyword!r}" + (f"; did you mean {close[0]!r}?" if close else ".")
+    )
+
+
+def _describe(error: ValidationError, values: Mapping[str, Any]) -> str:
+    problems = error.errors()
+    location = problems[0]["loc"]
+    # A union reports one problem for each of its members.
+    wishes = dict.fromkeys(
+        problem["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
+        for problem in problems
+        if problem["loc"][:1] == location[:1]
+    )
+    reason = ", or ".join(wishes)
+    if not location:
+        return f"{reason}."
+    return f"Invalid {location[0]} {values[str(location[0])]!r:.80}: {reason}."

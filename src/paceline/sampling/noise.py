@@ -1,0 +1,41 @@
+"""Random numbers that are a function of where they are used, not of what was drawn before.
+
+That is what lets a draft model see the noise that the target will use, and what makes a reply
+independent of how many positions each pass happened to score.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = 2**64 - 1
+_STRIDE = 0x9E3779B97F4A7C15
+# SplitMix64's finaliser (Steele, Lea and Flood, 2014).
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_LAST_SHIFT = 31
+
+TOKEN_CHOICE = 0
+
+
+def _key(*parts: int) -> int:
+    key = 0
+    for part in parts:
+        key = (key + (part + 1) * _STRIDE) & _MASK
+        for shift, factor in _ROUNDS:
+            key = (key ^ key >> shift) * factor & _MASK
+        key ^= key >> _LAST_SHIFT
+    return key
+
+
+def gumbel(
+    seed: int, choice: int, purpose: int, position: int, tokens: NDArray[np.intp]
+) -> NDArray[np.float64]:
+    """One standard Gumbel variate for each token."""
+    bits = tokens.astype(np.uint64) * np.uint64(_STRIDE)
+    bits += np.uint64(_key(seed, choice, purpose, position))
+    for shift, factor in _ROUNDS:
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(_LAST_SHIFT)
+    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # strictly between 0 and 1
+    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    return noise

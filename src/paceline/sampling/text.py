@@ -1,0 +1,35 @@
+"""Turning a reply's bytes into text that is safe to send."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    """Holds back half a character, and anything that may yet become a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped_by: str | None = None
+
+    def push(self, piece: bytes) -> str:
+        """Add a token's bytes, and return the text that is now certain."""
+        text = self._held + self._decoder.decode(piece)
+        self._held = ""
+        if found := [(text.find(stop), stop) for stop in self._stops if stop in text]:
+            start, self.stopped_by = min(found)
+            return text[:start]
+        certain = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def finish(self) -> str:
+        """What was held back, once no more tokens will come."""
+        return "" if self.stopped_by else self._held + self._decoder.decode(b"", final=True)
+
+
+def _start_of_prefix(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that `stop` begins with."""
+    starts = range(max(0, len(text) - len(stop) + 1), len(text))
+    return next((start for start in starts if stop.startswith(text[start:])), len(text))
