@@ -162,7 +162,7 @@ def write_byte_level_tokenizer(folder, family, tokens=None, merges=None):
     if tokens is None:
         merges = ["Ġ t", "h e", "Ġt he", "i n", "e r", "1 2", "12 3", "3 4", "Ċ Ċ", "' s", "Ã ©"]
         tokens = [*bytes_to_unicode().values(), *(merge.replace(" ", "") for merge in merges)]
-    bos, eos = "<|begin|>", "<|end|>"
+    bos, eos = "<|begin|>", "<|endoftext|>"
     added = [added_token(len(tokens), bos), added_token(len(tokens) + 1, eos)]
     added.append(added_token(len(tokens) + 2, "<think>", special=False))
     is_llama = family == "llama3"

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, in the terms of a GGUF file."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,9 @@ from paceline.models.convert.tokens import (
     padded,
     sentencepiece_tokens,
 )
+
+# Left without a handler, gguf's remarks on sentence pairs would reach stderr for every Llama 3.
+logging.getLogger("gguf").addHandler(logging.NullHandler())
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
