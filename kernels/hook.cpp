@@ -39,24 +39,19 @@ bool has_float_rows(const ggml::Tensor& tensor) {
 void Hook::visit(ggml::Tensor& node) {
     const ggml::Operators& ops = ggml::operators;
     const bool is_product = node.op == ops.mul_mat || node.op == ops.mul_mat_id;
-    const bool is_masked_softmax = node.op == ops.soft_max && node.src[1];
-    if (!is_product && !is_masked_softmax && node.op != ops.flash_attn_ext) return;
+    if (!is_product && node.op != ops.flash_attn_ext) return;
     if (ggml::is_hadamard_product(node)) return;  // ggml transforms each row on its own
     if (node.ne[0] * node.ne[1] * node.ne[2] * node.ne[3] == 0) return;
 
-    std::string reason;
-    if (!ggml::runs_on_cpu(node)) {
-        reason = "a GPU or BLAS computes part of the model";
-    } else if (is_masked_softmax) {
-        reason = "the model runs without flash attention";
-    } else {
-        reason = is_product ? take_product(node) : take_attention(node);
-    }
+    const std::string reason = !ggml::runs_on_cpu(node) ? "a GPU or BLAS computes part of the model"
+                               : is_product             ? take_product(node)
+                                                        : take_attention(node);
     if (inexact_reason_.empty()) inexact_reason_ = reason;
 }
 
 std::string Hook::take_product(ggml::Tensor& node) {
     const ggml::Tensor& weights = *node.src[0];
+    if (std::string_view(node.name).starts_with("kq-")) return "flash attention is off";
     if (!ggml::is_weight(weights) || !has_float_rows(*node.src[1]) || !has_float_rows(node)) {
         return std::string("there is no kernel for the product '") + node.name + "'";
     }

@@ -1,4 +1,4 @@
-// SIMDe under Intel's names, and the few intrinsics that its release 0.7.4 lacks.
+// SIMDe under Intel's names, and the few intrinsics that its release 0.7.4 lacks or misspells.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -71,6 +71,7 @@ inline __m512i shift_right_signed(__m512i x, int count) {
 #undef _mm512_cvtps_pd
 #undef _mm512_fmadd_pd
 #undef _mm512_fmadd_ps
+#undef _mm512_madd_epi16
 #undef _mm512_shuffle_f32x4
 #undef _mm512_srai_epi32
 
@@ -84,5 +85,6 @@ inline __m512i shift_right_signed(__m512i x, int count) {
 #define _mm512_cvtps_pd emulated::convert<__m512d, double, float>
 #define _mm512_fmadd_pd emulated::fused<double>
 #define _mm512_fmadd_ps emulated::fused<float>
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_shuffle_f32x4 emulated::shuffle_quarters
 #define _mm512_srai_epi32 emulated::shift_right_signed

@@ -20,6 +20,7 @@ from paceline.drafting.protocol import DraftRequest
 _NEGLIGIBLE = 0.005  # tokens
 _PROBING_SHARE = 0.01  # of all time, for asking a drafter that has not been paying
 _BATCHED_SHARE = 0.15  # of a drafter's call, for each draft after the first
+_CALL_IN_TOKENS_READ = 4  # what a call is taken to cost until one has been timed
 _PACE_MEMORY = 0.97
 _FIRST_SLICE = 32  # tokens
 _SLICE_PASSES = 2.0  # the longest pause for reading, in plain passes
@@ -42,7 +43,9 @@ class _Record:
         ]
 
     def call_seconds(self, drafts: int) -> float:
-        return self.call.value * _batch_factor(drafts)
+        return (self.call.value or _CALL_IN_TOKENS_READ * self.reading.value) * _batch_factor(
+            drafts
+        )
 
     def gain(self, reach: float, probability: float, price: float) -> float:
         """What asking is expected to add to a ballot. A guess is checked only if it is worth its
@@ -66,6 +69,7 @@ class AdaptiveController(Controller):
         self._costs = PassCosts()
         self._records: defaultdict[str, _Record] = defaultdict(_Record)
         self._plain_passes_saved = self._plain_passes_spent = 1.0
+        self._boldest = 0  # the most guesses in a pass so far; little is known far beyond that
         # Of the current step:
         self._requests = 0
         self._plain_seconds = self._rate = self._drafting_seconds = 0.0
@@ -80,7 +84,7 @@ class AdaptiveController(Controller):
         if curve is None:
             return False
         self._requests = len(chains)
-        most = min(room, sum(chain.limit for chain in chains))
+        most = min(room, sum(chain.limit for chain in chains), self._boldest * 2 + 2)
         seconds = curve.seconds(len(chains), required + most)
         self._plain_seconds = float(seconds[0])
         self._rate = self._speedup * len(chains) / self._plain_seconds
@@ -111,7 +115,7 @@ class AdaptiveController(Controller):
         tokens = min(backlog, max(_FIRST_SLICE, int(most)))
         if profit * steps_left > self._rate * seconds:
             return tokens
-        if record.probing_credit > seconds + record.call.value:
+        if record.probing_credit > seconds + record.call_seconds(1):
             record.probing_credit -= tokens * record.reading.value
             return tokens
         return 0
@@ -160,7 +164,7 @@ class AdaptiveController(Controller):
         # Reach falls along a chain, so the best guesses of all are prefixes of their chains.
         guesses = [(link.reach, chain) for chain in chains for link in chain.links]
         guesses.sort(key=lambda guess: -guess[0])
-        earnings = np.cumsum([0.0] + [reach for reach, _ in guesses[:room]])
+        earnings = np.cumsum([0.0] + [reach for reach, _ in guesses[: len(self._extra_cost) - 1]])
         best = int((earnings - self._extra_cost[: len(earnings)]).argmax())
         kept = Counter(chain for _, chain in guesses[:best])
         for chain in chains:
@@ -168,6 +172,7 @@ class AdaptiveController(Controller):
 
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
         tokens = sum(1 + len(chain.links) for chain in chains)
+        self._boldest = max(self._boldest, tokens - len(chains))
         self._costs.record(tokens, _depth(chains), seconds)
         if self._requests == len(chains):
             spent = (seconds + self._drafting_seconds) / self._plain_seconds

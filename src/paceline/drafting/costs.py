@@ -9,12 +9,18 @@ from numpy.typing import NDArray
 # Pass sizes with an estimate of their own. Kernels work in tiles, so the curve has steps.
 _KNOTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 48, 64, 128, 512, 2**20])
 _PRIOR_SHAPE = np.log(0.9 + 0.1 * _KNOTS)
-# The shape strays from that as a random walk over the sizes, starting from one token.
-_SHAPE_COVARIANCE = 0.2**2 * np.log(np.minimum.outer(_KNOTS, _KNOTS))
+# The shape strays from that towards a cost in proportion to the tokens, and as a random walk.
+_TOWARDS_LINEAR = 0.3 * (np.log(_KNOTS) - _PRIOR_SHAPE)
+_SHAPE_COVARIANCE = np.multiply.outer(_TOWARDS_LINEAR, _TOWARDS_LINEAR) + 0.15**2 * np.log(
+    np.minimum.outer(_KNOTS, _KNOTS)
+)
 _NOISE = 0.10**2  # of one pass's time, as a variance of its logarithm
 _DRIFT = 0.03**2  # of the machine's speed, from one pass to the next
 _FORGETTING = 1 / 2000  # of the curve's shape, for each pass
-_OPTIMISM = 0.5  # in standard deviations; sizes that were never tried look a little cheaper
+_LEAST_SLOPE = 0.015  # of a one-token pass, for each further token; noise must not make them free
+# Passes take turns to lean on the estimate, by so many standard deviations. So both longer and
+# shorter drafts than the favourite get tried, for as long as there is doubt about them.
+_LEANINGS = (1.5, -0.5, 0.0, -0.5)
 
 
 class PassCurve:
@@ -27,8 +33,10 @@ class PassCurve:
     def __init__(self, tokens: int, seconds: float) -> None:
         self._mean = _PRIOR_SHAPE + math.log(seconds) - np.interp(tokens, _KNOTS, _PRIOR_SHAPE)
         self._covariance = _SHAPE_COVARIANCE + 0.3**2
+        self._passes = 0
 
     def record(self, tokens: int, seconds: float) -> None:
+        self._passes += 1
         self._covariance = (
             self._covariance * (1 - _FORGETTING) + _SHAPE_COVARIANCE * _FORGETTING + _DRIFT
         )
@@ -48,12 +56,18 @@ class PassCurve:
         self._covariance -= np.multiply.outer(coupling, coupling / variance)
 
     def seconds(self, first: int, last: int) -> NDArray[np.float64]:
-        """The times of passes of `first` to `last` tokens, which never fall."""
+        """The times of passes of `first` to `last` tokens, which always rise."""
         base = int(_KNOTS.searchsorted(first, side="right")) - 1
         covariance = self._covariance
         doubt = covariance.diagonal() - 2 * covariance[base] + covariance[base, base]
-        at_knots = np.exp(self._mean - _OPTIMISM * np.sqrt(np.maximum(doubt, 0)))
-        return np.maximum.accumulate(np.interp(np.arange(first, last + 1), _KNOTS, at_knots))
+        leaning = _LEANINGS[self._passes % len(_LEANINGS)]
+        at_knots = np.exp(self._mean + leaning * np.sqrt(np.maximum(doubt, 0)))
+        sizes = np.arange(first, last + 1)
+        ramp = _LEAST_SLOPE * at_knots[0] * sizes
+        rising: NDArray[np.float64] = np.maximum.accumulate(
+            np.interp(sizes, _KNOTS, at_knots) - ramp
+        )
+        return rising + ramp
 
 
 class PassCosts:

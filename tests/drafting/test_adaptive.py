@@ -1,0 +1,175 @@
+"""The controller on a simulated machine, whose clock only the simulation advances."""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from paceline import Drafter, Guess, Verdict
+from paceline.drafting.adaptive import AdaptiveController
+from paceline.drafting.chain import Bounds, Chain
+from paceline.drafting.speculator import Speculator
+
+VOCABULARY = 1000
+
+
+def memory_bound(tokens):
+    return max(1 + 0.02 * (tokens - 1), 0.13 * tokens)
+
+
+def compute_bound(tokens):
+    return 0.2 + 0.8 * tokens
+
+
+@dataclass(eq=False)
+class Request:
+    text: np.ndarray
+    prompt_length: int
+    length: int
+    sampler: object = field(default_factory=lambda: SimpleNamespace(is_greedy=True))
+
+    @property
+    def tokens(self):
+        return self.text[: self.length]
+
+    @property
+    def remaining(self):
+        return len(self.text) - self.length
+
+
+class Simulated(Drafter):
+    """Right with a given chance, and always claims to be sure."""
+
+    def __init__(self, name, accuracy, cost=0.0, reading_cost=0.0):
+        self._name, self.accuracy, self.cost, self.reading_cost = name, accuracy, cost, reading_cost
+        self.read = {}
+
+    @property
+    def name(self):
+        return self._name
+
+    def backlog(self, request):
+        return max(0, request.length - 1 - self.read.get(request, 0)) if self.reading_cost else 0
+
+    def catch_up(self, request, tokens):
+        self.read[request] = self.read.get(request, 0) + tokens
+        self.machine.spend(tokens * self.reading_cost)
+
+    def propose(self, drafts):
+        self.machine.spend(self.cost * (1 + 0.15 * (len(drafts) - 1)))
+        guesses = []
+        for request, tokens in drafts:
+            self.read[request] = len(tokens)
+            is_right = self.machine.random.random() < self.accuracy
+            slip = 0 if is_right else self.machine.random.integers(1, VOCABULARY)
+            guesses.append(Guess((request.text[len(tokens)] + slip) % VOCABULARY, 0.9))
+        return guesses
+
+
+class Machine:
+    def __init__(self, pass_cost, *drafters):
+        self.pass_cost, self.now, self.random = pass_cost, 0.0, np.random.default_rng(0)
+        for drafter in drafters:
+            drafter.machine = self
+        self.bounds = Bounds(frozenset(drafter.name for drafter in drafters), 16, 0, 0)
+        self.speculator = Speculator(drafters, AdaptiveController(), VOCABULARY, lambda: self.now)
+        self.drafted, self.pauses = [], []
+
+    def spend(self, cost):
+        self.now += cost * self.random.lognormal(0, 0.08)
+
+    def speedup(self, requests=1, tokens=400, prompt=50):
+        """Over plain decoding, for replies of this length."""
+        started = self.now
+        running = [
+            Request(self.random.integers(VOCABULARY, size=prompt + tokens), prompt, prompt + 1)
+            for _ in range(requests)
+        ]
+        self.drafted = []
+        while running := [request for request in running if request.remaining]:
+            self.step(running)
+        return (tokens - 1) * self.pass_cost(requests) / (self.now - started)
+
+    def step(self, running):
+        chains = [Chain(each, self.bounds, min(16, each.remaining - 1)) for each in running]
+        began = self.now
+        self.speculator.draft(chains, len(chains), room=500)
+        started, generated = self.now, 0
+        self.pauses.append(started - began)
+        self.drafted += [len(chain.links) for chain in chains]
+        self.spend(self.pass_cost(sum(1 + len(chain.links) for chain in chains)))
+        for chain in chains:
+            request = chain.request
+            truth = request.text[request.length :].tolist()
+            rights = [link.token == truth[i] for i, link in enumerate(chain.links)]
+            accepted = [*rights, False].index(False)
+            request.length += accepted + 1
+            generated += accepted + 1
+            self.speculator.observe(
+                chain, Verdict(chain.tokens, None, accepted), truth[: accepted + 1]
+            )
+        self.speculator.record_pass(chains, generated, self.now - started)
+
+
+def best_fixed_speedup(pass_cost, accuracy, cost):
+    return max(
+        sum(accuracy**i for i in range(length + 1)) / (pass_cost(1 + length) + length * cost)
+        for length in range(17)
+    )
+
+
+@pytest.mark.parametrize(("accuracy", "cost"), [(0.5, 0), (0.95, 0), (0.6, 0.1), (0.85, 0.15)])
+def test_it_comes_close_to_the_best_fixed_length(accuracy, cost):
+    machine = Machine(memory_bound, Simulated("a", accuracy, cost))
+    assert machine.speedup(tokens=2000) > 0.9 * best_fixed_speedup(memory_bound, accuracy, cost)
+
+
+@pytest.mark.parametrize("requests", [1, 4, 8])
+@pytest.mark.parametrize(
+    ("pass_cost", "drafter"),
+    [
+        (memory_bound, ("useless", 0.0)),
+        (memory_bound, ("useless and dear", 0.0, 0.2, 0.02)),
+        (memory_bound, ("too slow", 0.9, 1.5, 0.15)),
+        (compute_bound, ("on a busy machine", 0.6, 0.1)),
+    ],
+)
+def test_it_backs_off_where_drafting_does_not_pay(pass_cost, drafter, requests):
+    assert Machine(pass_cost, Simulated(*drafter)).speedup(requests) > 0.95
+
+
+def test_drafts_shrink_as_concurrency_grows():
+    lengths = []
+    for requests in (1, 3, 12):
+        machine = Machine(memory_bound, Simulated("a", 0.75))
+        machine.speedup(requests)
+        lengths.append(np.mean(machine.drafted))
+    assert lengths[0] > lengths[1] + 1 > lengths[2] + 1.5
+
+
+def test_probes_notice_that_a_drafter_has_become_good():
+    drafter = Simulated("a", 0.0, 0.1, 0.01)
+    machine = Machine(memory_bound, drafter)
+    machine.speedup()
+    drafter.accuracy = 0.9
+    assert [machine.speedup(tokens=200) for _ in range(5)][-1] > 2
+
+
+def test_two_drafters_beat_either_alone():
+    def speedup(*names):
+        drafters = (Simulated(name, 0.6) for name in names)
+        return Machine(memory_bound, *drafters).speedup(tokens=3000)
+
+    assert speedup("a", "b", "c") > 1.1 * speedup("a")
+
+
+@pytest.mark.parametrize(("tokens", "is_read"), [(1000, True), (8, False)])
+def test_a_long_prompt_is_read_in_slices_and_only_if_the_reply_repays_it(tokens, is_read):
+    drafter = Simulated("a", 0.85, 0.1, 0.02)
+    machine = Machine(memory_bound, drafter)
+    machine.speedup()
+    drafter.read.clear()
+    machine.speedup(tokens=tokens, prompt=1500)
+    assert (sum(drafter.read.values()) >= 1500) == is_read
+    assert max(machine.pauses) < 4

@@ -1,0 +1,48 @@
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from paceline.folders import cache_folder
+from paceline.native.kernels import INSTRUCTION_SETS, KernelLibrary, kernel_library
+
+SOURCE = Path(__file__).parents[2] / "kernels"
+
+
+@pytest.fixture(scope="session")
+def emulated_library(tmp_path_factory):
+    """The kernels over SIMDe, built once for each state of their source."""
+    files = sorted(path for path in SOURCE.rglob("*") if path.is_file())
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+    library = cache_folder() / "emulated-kernels" / f"{digest}.so"
+    if not library.exists():
+        headers = os.environ.get("SIMDE_INCLUDE_DIR", "/usr/include")
+        assert Path(headers, "simde").is_dir(), "install SIMDe (Debian's libsimde-dev)"
+        build = tmp_path_factory.mktemp("emulated")
+        subprocess.run(["cmake", SOURCE, f"-DPACELINE_SIMDE={headers}"], cwd=build, check=True)
+        subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}"], check=True)
+        library.parent.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(next(build.glob("libpaceline_kernels.*")).read_bytes())
+        partial.replace(library)
+    return KernelLibrary(library)
+
+
+@pytest.fixture(params=[name for name in INSTRUCTION_SETS if name != "portable"])
+def vector_kernels(request):
+    """A library and an instruction set in it: the real one if this CPU has it."""
+    is_native = request.param in kernel_library().instruction_sets
+    library = kernel_library() if is_native else request.getfixturevalue("emulated_library")
+    return library, request.param
+
+
+@pytest.fixture
+def portable():
+    return kernel_library(), "portable"
+
+
+@pytest.fixture
+def fastest():
+    return kernel_library(), kernel_library().instruction_sets[0]

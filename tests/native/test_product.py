@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES
+
+from support import graphs
+from support.graphs import Stored
+
+TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "F16", "BF16", "F32"]
+ROWS = 37  # two whole panels and part of a third
+
+
+def operands(type_name, tokens, matrices=()):
+    random = np.random.default_rng(tokens)
+    columns = 512 if type_name.startswith("Q") else 75
+    weights = Stored.of(random.normal(size=(*matrices, ROWS, columns)), type_name)
+    inputs = random.normal(size=(tokens, columns)) * random.lognormal(size=(tokens, columns))
+    return weights, inputs.astype(np.float32)
+
+
+def multiply(weights, inputs, kernels, threads=2):
+    shape = (*inputs.shape[:-1], weights.shape[-2])
+    return graphs.compute(graphs.mul_mat, [weights, Stored.of(inputs)], shape, *kernels, threads)
+
+
+def as_quantized(inputs, weights):
+    """Activations as the kernels are specified to round them: to 8 bits, by the weights' block."""
+    block = GGML_QUANT_SIZES[weights.type][0]
+    if block == 1:
+        return inputs.astype(np.float64)
+    blocks = inputs.reshape(len(inputs), -1, block)
+    largest = np.abs(blocks).max(axis=-1, keepdims=True)
+    codes = np.rint(blocks * (np.float32(127) / largest)).astype(np.float64)
+    return (codes * largest / 127).reshape(inputs.shape)
+
+
+def assert_close(result, weights, inputs, tolerance):
+    error = np.abs(result - inputs @ weights.values.T)
+    assert (error <= tolerance * (np.abs(inputs) @ np.abs(weights.values).T)).all()
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_agrees_with_float64(type_name, portable):
+    weights, inputs = operands(type_name, 11)
+    result = multiply(weights, inputs, portable)
+    assert_close(result, weights, as_quantized(inputs, weights), 1e-6)
+    assert_close(result, weights, inputs.astype(np.float64), 2e-2)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_every_instruction_set_and_tile_gives_the_portable_bits(
+    type_name, portable, vector_kernels
+):
+    weights, inputs = operands(type_name, 27)
+    expected = multiply(weights, inputs, portable)
+    for tokens in (*range(1, 18), 27):
+        result = multiply(weights, inputs[-tokens:], vector_kernels, threads=1 + tokens % 2)
+        assert result.tobytes() == expected[-tokens:].tobytes()
+
+
+@pytest.mark.parametrize("type_name", TYPES[:6])
+@pytest.mark.parametrize("byte", [0x00, 0xFF, 0x80, 0x7F])
+def test_the_largest_codes_overflow_no_sum(type_name, byte, portable, vector_kernels):
+    weights, inputs = operands(type_name, 4)
+    blocks = weights.data.reshape(-1, GGML_QUANT_SIZES[weights.type][1])
+    codes = {"Q6_K": slice(0, -2), "Q4_K": slice(4, None), "Q5_K": slice(4, None)}
+    blocks[:, codes.get(type_name, slice(2, None))] = byte
+    inputs[:] = [[1], [-1], [1], [-1]]
+    inputs[2:, np.arange(inputs.shape[1]) % 4 < 2] *= -1  # a lane's halves pull apart
+    result = multiply(weights, inputs, vector_kernels)
+    assert result.tobytes() == multiply(weights, inputs, portable).tobytes()
+    assert_close(result, weights, inputs.astype(np.float64), 1e-5)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "F32"])
+def test_a_long_batch_on_many_threads_equals_single_tokens(type_name, fastest):
+    weights, inputs = operands(type_name, 1500)  # more than one sweep holds
+    inputs[7] = 0
+    result = multiply(weights, inputs, fastest, threads=5)
+    for token in (0, 7, 700, 1499):
+        alone = multiply(weights, inputs[token : token + 1], fastest, threads=1)
+        assert alone.tobytes() == result[token].tobytes()
+    assert not result[7].any()
+
+
+def matrix(weights, index):
+    return Stored(weights.type.name, weights.shape[1:], weights.data[index])
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q8_0", "F16"])
+@pytest.mark.parametrize("inputs_per_token", [1, 3])
+def test_experts_equal_their_own_products(type_name, inputs_per_token, fastest):
+    tokens, used = 20, 3
+    weights, inputs = operands(type_name, tokens * inputs_per_token, matrices=(6,))
+    inputs = inputs.reshape(tokens, inputs_per_token, -1)
+    random = np.random.default_rng(0)
+    routes = np.array([random.permutation(5)[:used] for _ in range(tokens)])  # one is never used
+    stored = [weights, Stored.of(inputs), Stored.of(routes, "I32")]
+    result = graphs.compute(graphs.mul_mat_id, stored, (tokens, used, ROWS), *fastest)
+    for (token, slot), expert in np.ndenumerate(routes):
+        alone = multiply(
+            matrix(weights, expert), inputs[token, slot % inputs_per_token][None], fastest
+        )
+        assert alone.tobytes() == result[token, slot].tobytes()
+
+
+def test_a_stack_of_matrices_is_broadcast(fastest):
+    weights, inputs = operands("Q8_0", 12, matrices=(2,))
+    inputs = inputs.reshape(4, 3, -1)
+    result = multiply(weights, inputs, fastest)
+    for index in range(4):
+        alone = multiply(matrix(weights, index // 2), inputs[index], fastest)
+        assert alone.tobytes() == result[index].tobytes()

@@ -1,0 +1,101 @@
+"""Single ggml nodes, computed through the hook just as libllama's are."""
+
+import ctypes
+from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+
+from paceline.native.kernels import Hook, Kernels
+from paceline.native.library import bind
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
+
+
+P = c_void_p
+_init = bind("ggml_init", P, _InitParams)
+_free = bind("ggml_free", None, P)
+_new_tensor = bind("ggml_new_tensor_4d", P, P, c_int, c_int64, c_int64, c_int64, c_int64)
+_new_graph = bind("ggml_new_graph", P, P)
+_expand = bind("ggml_build_forward_expand", None, P, P)
+_cpu = bind("ggml_backend_cpu_init", P)
+_set_threads = bind("ggml_backend_cpu_set_n_threads", None, P, c_int)
+_allocate = bind("ggml_backend_alloc_ctx_tensors", P, P, P)
+_set_usage = bind("ggml_backend_buffer_set_usage", None, P, c_int)
+_write = bind("ggml_backend_tensor_set", None, P, P, c_size_t, c_size_t)
+_read = bind("ggml_backend_tensor_get", None, P, P, c_size_t, c_size_t)
+_compute = bind("ggml_backend_graph_compute", c_int, P, P)
+_free_buffer = bind("ggml_backend_buffer_free", None, P)
+_free_backend = bind("ggml_backend_free", None, P)
+_quantize = bind("ggml_quantize_chunk", c_size_t, c_int, P, P, c_int64, c_int64, c_int64, P)
+mul_mat = bind("ggml_mul_mat", P, P, P, P)
+mul_mat_id = bind("ggml_mul_mat_id", P, P, P, P, P)
+permute = bind("ggml_permute", P, P, P, c_int, c_int, c_int, c_int)
+attention = bind("ggml_flash_attn_ext", P, P, P, P, P, P, c_float, c_float, c_float)
+attention_rows = bind("ggml_flash_attn_ext_rows", P, P, P, P, P, P, P, c_float, c_float, c_float)
+add_sinks = bind("ggml_flash_attn_ext_add_sinks", None, P, P)
+
+_WEIGHTS_USAGE = 1
+
+
+class Stored:
+    """An array in one of ggml's types: its bytes, and the values that those stand for."""
+
+    def __init__(self, type_name, shape, data):
+        self.type = GGMLQuantizationType[type_name]
+        self.shape = shape
+        self.data = np.ascontiguousarray(data)
+
+    @classmethod
+    def of(cls, values, type_name="F32"):
+        if type_name == "I32":
+            return cls(type_name, values.shape, values.astype(np.int32))
+        kind = GGMLQuantizationType[type_name]
+        block, size = GGML_QUANT_SIZES[kind]
+        values = np.ascontiguousarray(values, np.float32)
+        *rows, width = values.shape
+        data = np.empty((*rows, width // block * size), np.uint8)
+        _quantize(kind, values.ctypes.data, data.ctypes.data, 0, values.size // width, width, None)
+        return cls(type_name, values.shape, data)
+
+    @property
+    def values(self):
+        return quants.dequantize(self.data, self.type).astype(np.float64)
+
+
+def compute(build, inputs, shape, library, instruction_set, threads=2):
+    """The result of `build(context, *tensors)`. No instruction set means ggml's own kernel."""
+    context, backend = _init(_InitParams(1 << 20, None, True)), _cpu()
+    tensors = [
+        each and _new_tensor(context, each.type, *(*each.shape[::-1], 1, 1, 1)[:4])
+        for each in inputs
+    ]
+    node = build(context, *tensors)
+    graph = _new_graph(context)
+    _expand(graph, node)
+    buffer = _allocate(context, backend)
+    _set_usage(buffer, _WEIGHTS_USAGE)
+    for tensor, each in zip(tensors, inputs, strict=True):
+        if each:
+            _write(tensor, each.data.ctypes.data, 0, each.data.nbytes)
+    result = np.full(shape, np.nan, np.float32)
+    _write(node, result.ctypes.data, 0, result.nbytes)
+
+    kernels = instruction_set and Kernels(instruction_set, library)
+    if kernels:
+        hook = Hook(kernels)
+        hook.callback(node, True, hook.handle)
+        assert hook.inexact_reason is None
+    _set_threads(backend, threads)
+    assert _compute(backend, graph) == 0
+    _read(node, result.ctypes.data, 0, result.nbytes)
+
+    if kernels:
+        hook.close()
+        kernels.close()
+    _free_buffer(buffer)
+    _free_backend(backend)
+    _free(context)
+    return result
