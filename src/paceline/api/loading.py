@@ -147,8 +147,6 @@ def _open(
     plan = fit(files, options, outputs, reserved)
     model = Model(files, options, plan.kernels)
     resources.callback(model.close)
-    if model.has_encoder:  # a context remembers one encoded input
-        options = options.model_copy(update={"parallel": 1})
     context = Context(model, options, plan.cells, outputs)
     resources.callback(context.close)
     if options.warmup:

@@ -64,10 +64,8 @@ class PassCurve:
         at_knots = np.exp(self._mean + leaning * np.sqrt(np.maximum(doubt, 0)))
         sizes = np.arange(first, last + 1)
         ramp = _LEAST_SLOPE * at_knots[0] * sizes
-        rising: NDArray[np.float64] = np.maximum.accumulate(
-            np.interp(sizes, _KNOTS, at_knots) - ramp
-        )
-        return rising + ramp
+        rising = np.maximum.accumulate(np.interp(sizes, _KNOTS, at_knots) - ramp)
+        return np.asarray(rising + ramp)
 
 
 class PassCosts:

@@ -31,8 +31,6 @@ def fit(files: ModelFiles, options: LoadOptions, outputs: int, reserved: int = 0
     room = int(available_memory() * _USABLE_SHARE) - reserved
     kernels = _choose_kernels(files, options, room)
     with closing(Model(files, options, kernels, simulate=True)) as model:
-        if model.has_encoder:
-            options = options.model_copy(update={"parallel": 1})
 
         def shortfall(cells: int) -> int:
             """Bytes missing. Even a simulated context takes some memory for each cell, so a huge

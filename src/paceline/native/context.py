@@ -37,6 +37,9 @@ class Context:
 
     def __init__(self, model: Model, options: LoadOptions, cells: int, outputs: int) -> None:
         self.model = model
+        if model.has_encoder:
+            # A context remembers one encoded input, and T5 aborts with a unified cache.
+            options = options.model_copy(update={"parallel": 1, "kv_unified": False})
         params = context_params(options, cells, outputs)
         self._hook = Hook(model.kernels) if model.kernels else None
         if self._hook:

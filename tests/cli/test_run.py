@@ -1,0 +1,157 @@
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from paceline import LLM
+from paceline.cli.main import cli
+
+COMMAND = [sys.executable, "-m", "paceline", "run"]
+GREEDY = ["--temp", "0", "-n", "8"]
+
+
+def run(*arguments, stdin=b"", **variables):
+    """In this process, for speed."""
+    result = CliRunner().invoke(
+        cli, ["run", *map(str, arguments)], stdin, env=variables, catch_exceptions=False
+    )
+    assert result.exit_code == 0, result.stderr
+    return result
+
+
+def as_json(*arguments, **keywords):
+    return json.loads(run("--json", "--logprobs", *GREEDY, *arguments, **keywords).stdout)
+
+
+def test_the_reply_goes_to_stdout_and_the_figures_to_stderr(tiny):
+    result = run(tiny(), "the cat", *GREEDY, "-md", tiny(noise=0.03), "--no-spec-adaptive")
+    with LLM(tiny()) as llm:
+        expected = llm.chat([{"role": "user", "content": "the cat"}], temperature=0, max_tokens=8)
+    assert result.stdout == expected.text + "\n"
+    assert "drafters lookup+recycle+draft-simple, exact" in result.stderr
+    assert re.search(r"reply 8 at [\d.]+ tokens/s; accepted \d+ of \d+ drafted", result.stderr)
+    assert run(tiny(), "a", *GREEDY, "-lv", "1").stderr == ""
+
+
+def test_raw_json(tiny):
+    printed = as_json(tiny(), "--raw", "the cat")
+    with LLM(tiny()) as llm:
+        expected = llm.generate("the cat", temperature=0, max_tokens=8)
+    assert (printed["text"], printed["tokens"]) == (expected.text, expected.token_ids)
+    assert printed["timings"]["prompt_n"] == expected.stats.prompt_tokens
+    assert (printed["timings"]["predicted_n"], printed["exact"]) == (8, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_pipe_or_file_reads_like_an_argument(tiny, tmp_path, encoding):
+    expected = as_json(tiny(), "the café\nsat")["logprobs"]
+    data = "the café\r\nsat\r\n".encode(encoding)
+    (tmp_path / "prompt.txt").write_bytes(data)
+    assert as_json(tiny(), stdin=data)["logprobs"] == expected
+    assert as_json(tiny(), "-f", tmp_path / "prompt.txt")["logprobs"] == expected
+
+
+def test_a_pipe_comes_before_the_argument(tiny):
+    together = as_json(tiny(), "question", stdin=b"text\n")
+    assert together["logprobs"] == as_json(tiny(), "text\n\nquestion")["logprobs"]
+
+
+def test_flags_beat_variables_and_take_llama_cpps_spellings(tiny):
+    def start_up(*flags, **variables):
+        return run(*flags, "a", "-n", "1", **variables).stderr
+
+    assert "context 300" in start_up(tiny(), LLAMA_ARG_CTX_SIZE="300")
+    assert "context 400" in start_up("-m", tiny(), "--ctx_size=400", LLAMA_ARG_CTX_SIZE="300")
+    assert "context 2048" in start_up("-ngl", "-1", "-fa", "on", LLAMA_ARG_MODEL=str(tiny()))
+    assert "context 2048" in start_up(tiny(), LLAMA_ARG_MODEL="missing.gguf")
+    assert "kernels stock" in start_up(tiny(), "-nr")
+    assert "kernels stock" in start_up(tiny(), LLAMA_ARG_NO_REPACK="")
+    assert "kernels stock" in start_up(tiny(), LLAMA_ARG_REPACK="disabled")
+    assert "kernels stock" not in start_up(tiny(), "--repack", LLAMA_ARG_REPACK="0")
+    assert as_json(tiny(), "a", "-l", "300+999", "-r", "-x_y")["tokens"] == [300] * 8
+    assert "CPU: " in run("--list-devices").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.gguf", "a"], "missing.gguf"),
+        ([__file__, "a"], "not a GGUF file"),
+        (["MODEL", "a", "--ctx-sise", "9"], "did you mean --ctx-size"),
+        (["MODEL", "a", "-ctx"], "Unknown option '-ctx'"),
+        (["MODEL", "a", "--top-p", "lots"], "top_p"),
+        (["MODEL", "a " * 300, "-c", "256"], "no room for a reply"),
+        (["MODEL", "-f", "missing.txt"], "missing.txt: No such file"),
+        (["MODEL"], "prompt is empty"),
+        ([], "Name a model"),
+    ],
+)
+def test_bad_input_gives_one_line(tiny, arguments, message):
+    arguments = [tiny() if each == "MODEL" else each for each in arguments]
+    done = subprocess.run(
+        [*COMMAND, "-lv", "2", *arguments], input="", capture_output=True, text=True
+    )
+    assert done.returncode in (1, 2)
+    assert (done.stdout, len(done.stderr.splitlines())) == ("", 1)
+    assert message in done.stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
+def test_a_full_disk_gives_one_line(tiny):
+    with Path("/dev/full").open("w") as full:
+        command = [*COMMAND, tiny(), "-lv", "2", *GREEDY]
+        done = subprocess.run(command, input="a", stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "Error: Cannot write the output: No space left on device.\n"
+
+
+def test_a_reader_that_leaves_ends_the_run_quietly(tiny):
+    command = [*COMMAND, tiny(context_length=32768), "a", "-lv", "2", "--temp", "0"]
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **pipes) as process:
+        process.stdout.read(5)
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_ctrl_c_ends_the_reply_and_not_the_chat(tiny):
+    terminal, child_side = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), child_side)
+    process = subprocess.Popen([*COMMAND, tiny(context_length=32768), "--temp", "0"], **streams)
+
+    def expect(pattern):
+        screen = ""
+        while not (match := re.search(pattern, screen, re.DOTALL)):
+            assert select.select([terminal], [], [], 60)[0], screen
+            screen += os.read(terminal, 4096).decode()
+        return match
+
+    def interrupted_turn():
+        os.write(terminal, b"the cat\n")
+        expect(r"the cat\s.{80}")
+        process.send_signal(signal.SIGINT)
+        return expect(r"\[prompt (\d+) tokens(?: \((\d+) cached\))?.*reply (\d+).*> ").groups(0)
+
+    try:
+        expect("> ")
+        first_prompt, _, first_reply = map(int, interrupted_turn())
+        second_prompt, cached, _ = map(int, interrupted_turn())
+        assert second_prompt > first_prompt + first_reply
+        assert cached >= first_prompt - 1
+        os.write(terminal, b"/clear\n")
+        expect("clear.*> ")
+        assert int(interrupted_turn()[0]) == first_prompt
+        os.write(terminal, b"\x04")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(terminal)
+        os.close(child_side)

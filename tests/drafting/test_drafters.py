@@ -1,0 +1,155 @@
+import numpy as np
+import pytest
+
+from paceline import LLM, Draft, Drafter, DrafterError, Guess, OptionError, Verdict
+from paceline.drafting.lookup import Lookup
+from paceline.drafting.recycle import Recycle
+from support.scripted import outcome, plain
+from support.tiny_models import BOS, FAVOURITES, VOCABULARY_SIZE
+
+PROMPT = [BOS, 280, 291, 302, 283]
+OPTIONS = {"max_tokens": 60, "temperature": 0, "logprobs": True}
+FIXED = {"spec_type": "draft-simple", "spec_adaptive": False}
+
+
+def guess(drafter, tokens):
+    return drafter.propose([Draft(None, np.array(tokens, np.int32))])[0]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 9, 2, 4, 1, 2], 3),  # the longest match, not the latest
+        ([2, 5, 7, 2, 5, 8, 2, 6, 9, 2], 5),  # then the commonest
+        ([2, 5, 7, 2, 6, 9, 2], 6),  # then the latest
+        ([4, 4], 4),
+        ([2, 3, 7, 2, 2], 2),  # a match cannot reach around the start
+    ],
+)
+def test_lookup_guesses_what_followed_before(tokens, expected):
+    assert guess(Lookup(), tokens).token == expected
+
+
+def test_lookup_is_surer_of_longer_matches_and_silent_without_one():
+    assert guess(Lookup(), [1, 2, 3]) is None
+    short, long = (guess(Lookup(), [*range(20), *range(10 - n, 10)]) for n in (1, 8))
+    assert short.token == long.token == 10
+    assert short.confidence < long.confidence
+
+
+def test_recycle_learns_from_rejected_guesses_too():
+    recycle = Recycle()
+    assert guess(recycle, [1, 2]) is None
+    recycle.observe(None, Verdict(np.array([1, 2, 3]), np.eye(9, dtype=np.float32)[[7, 8]], 0))
+    assert (guess(recycle, [1, 2]).token, guess(recycle, [2, 3]).token) == (7, 8)
+    assert guess(recycle, [5, 3]).token == 8
+    assert guess(recycle, [5, 3]).confidence < guess(recycle, [2, 3]).confidence
+
+
+def check(llm, prompt=PROMPT, **options):
+    reply = llm.generate(prompt, **OPTIONS | options)
+    assert outcome(reply) == outcome(plain(llm, prompt, **OPTIONS | options))
+    assert reply.stats.draft_tokens > 0
+    return reply.stats
+
+
+@pytest.mark.parametrize("name", ["lookup", "recycle", "ngram-mod", "draft-simple"])
+def test_each_drafter_is_sometimes_right_and_changes_nothing(tiny, name):
+    with LLM(tiny(), spec_type=name, spec_draft_model=tiny(noise=0.03), spec_adaptive=False) as llm:
+        stats = check(llm)
+        assert llm.info.drafters == (name.replace("ngram-mod", "lookup"),)
+    assert 0 < stats.draft_accepted_tokens < stats.draft_tokens
+    assert len(stats.acceptance_by_position) == 3
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_a_model_that_drafts_for_itself_is_always_right(tiny, kind, temperature):
+    """Any slip in what the draft model is fed, or in the noise that it shares, would show."""
+    prompts = [[*PROMPT, *[300 + index] * 20 * index] for index in range(6)]
+    with LLM(tiny(kind), spec_draft_model=tiny(kind), ubatch_size=16, **FIXED) as llm:
+        llm.generate_many(
+            prompts, max_tokens=40, temperature=temperature, seed=3, presence_penalty=1
+        )
+        assert llm.metrics.draft_accepted_tokens == llm.metrics.draft_tokens > 100
+
+
+@pytest.mark.parametrize(
+    ("draft", "load"), [({"context_length": 256}, {}), ({}, {"spec_draft_ctx_size": 256})]
+)
+def test_a_draft_model_with_a_short_context_keeps_drafting(tiny, draft, load):
+    with LLM(tiny(), spec_draft_model=tiny(**draft), **FIXED, **load) as llm:
+        stats = check(llm, max_tokens=600)
+        assert stats.drafts >= stats.decode_steps - 2
+        assert check(llm, [*PROMPT, *FAVOURITES] * 60).draft_accepted_tokens > 0
+
+
+def test_a_request_leaves_nothing_behind_that_changes_the_next_ones_drafts(tiny):
+    with LLM(
+        tiny(),
+        spec_draft_model=tiny(noise=0.03),
+        parallel=1,
+        spec_adaptive=False,
+        spec_type="lookup,draft-simple",
+    ) as llm:
+        fresh = check(llm).acceptance_by_drafter
+        check(llm, [BOS, *[305] * 200], max_tokens=300)
+        assert [check(llm).acceptance_by_drafter for _ in range(3)] == [fresh] * 3
+
+
+@pytest.mark.parametrize(("target", "draft"), [(0, 64), (64, 0)])
+def test_vocabularies_may_differ_by_padding(tiny, target, draft):
+    last = VOCABULARY_SIZE + target - 1
+    with LLM(tiny(padding=target), spec_draft_model=tiny(padding=draft), **FIXED) as llm:
+        wild = {"temperature": 50, "top_k": 0, "min_p": 0, "seed": 1, "ignore_eos": True}
+        stats = check(llm, [*PROMPT, last], logit_bias={last: 1}, **wild)
+    assert stats.drafts >= stats.decode_steps - 2
+
+
+@pytest.mark.parametrize(
+    ("draft", "message"),
+    [
+        ({"vocabulary": "upper"}, r"token \d+ is"),
+        ({"padding": 200}, "520 tokens, not 320"),
+        ({"kind": "t5"}, "encoder-decoder"),
+    ],
+)
+def test_a_draft_model_that_does_not_fit_is_refused_at_load(tiny, draft, message):
+    with pytest.raises(DrafterError, match=message):
+        LLM(tiny(), spec_draft_model=tiny(**draft))
+
+
+def test_a_recurrent_draft_model_is_left_out_with_a_warning(tiny, caplog):
+    with LLM(tiny(), spec_draft_model=tiny("mamba")) as llm:
+        assert llm.info.drafters == ("lookup", "recycle")
+    assert "draft model is not used" in caplog.text
+
+
+def test_the_draft_length_is_clamped_to_the_batch(tiny, caplog):
+    with LLM(tiny(), spec_draft_model=tiny(), batch_size=12, **FIXED) as llm:
+        assert len(check(llm).acceptance_by_position) == 2
+    assert "lowered to 2" in caplog.text
+    with pytest.raises(OptionError, match="no room for a draft token"):
+        LLM(tiny(), ubatch_size=1)
+    with LLM(tiny(), ubatch_size=1, spec_type="none") as llm:
+        assert len(llm.generate(PROMPT, max_tokens=3).token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda: 1 / 0,
+        list,
+        lambda: [Guess("a")],
+        lambda: [Guess(-1)],
+        lambda: [Guess(10**9)],
+        lambda: [Guess(300, float("nan"))],
+    ],
+)
+def test_a_broken_drafter_costs_only_its_guesses(tiny, answer):
+    class Broken(Drafter):
+        def propose(self, drafts):
+            return answer()
+
+    with LLM(tiny(), drafters=[Broken()], spec_type="lookup", spec_adaptive=False) as llm:
+        assert set(check(llm).acceptance_by_drafter) == {"lookup"}

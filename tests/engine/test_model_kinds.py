@@ -1,0 +1,111 @@
+"""Every kind of model runs, and says what it cannot do."""
+
+import pytest
+
+from paceline import LLM, ModelError, PromptError
+from support.scripted import outcome, plain, scripted_llm
+from support.tiny_models import BOS, FAVOURITES
+
+OPTIONS = {"max_tokens": 30, "temperature": 0, "top_logprobs": 2}
+
+
+def prompt_of(length, salt=0):
+    return [BOS, *(270 + (index * index + salt) % 47 for index in range(length - 1))]
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen2", "phi3", "gemma2", "gemma3", "gpt-oss", "qwen3moe"]
+)
+def test_attention_models_speculate_exactly(tiny, kind):
+    prompts = [prompt_of(20 + 9 * index, index) for index in range(5)]
+    with LLM(tiny(kind), kernels="stock", ctx_size=512) as stock:
+        reference = stock.generate(prompts[4], **OPTIONS)
+    with scripted_llm(tiny(kind), ctx_size=512, ubatch_size=32) as llm:
+        expected = [plain(llm, prompt, **OPTIONS) for prompt in prompts]
+        for prompt, reply in zip(prompts, expected, strict=True):
+            llm.script.follow(prompt, reply.token_ids, wrong=range(0, 99, 4))
+        replies = llm.generate_many(prompts, **OPTIONS)
+    assert list(map(outcome, replies)) == list(map(outcome, expected))
+    assert all(reply.stats.exact and reply.stats.draft_accepted_tokens for reply in replies)
+    ours, theirs = (reply.logprobs[0].top_logprobs[1] for reply in (expected[4], reference))
+    assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=0.05))
+
+
+@pytest.fixture
+def windowed(tiny):
+    with scripted_llm(tiny("gemma3"), ctx_size=2048, ubatch_size=16, parallel=1) as llm:
+        yield llm
+
+
+def test_rejections_in_every_round_far_past_the_window(windowed):
+    prompt, options = prompt_of(10), OPTIONS | {"max_tokens": 700}
+    expected = plain(windowed, prompt, **options)
+    windowed.script.follow(prompt, expected.token_ids, wrong=range(0, 999, 3))
+    reply = windowed.generate(prompt, **options)
+    assert outcome(reply) == outcome(expected)
+    # A trim that failed would have had to read the text again, in steps without a draft.
+    assert reply.stats.drafts >= reply.stats.decode_steps - 2
+
+
+def test_a_prefix_is_reused_only_while_the_window_still_holds_it(windowed):
+    long = prompt_of(900)
+    for kept, reusable in [(895, 895), (300, 0)]:
+        edited = [*long[:kept], *FAVOURITES]
+        expected = plain(windowed, edited, **OPTIONS)
+        plain(windowed, long, max_tokens=1)
+        reply = windowed.generate(edited, **OPTIONS)
+        assert reply.stats.cached_tokens == reusable
+        assert outcome(reply) == outcome(expected)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "qwen35"])
+def test_recurrent_models_decode_plainly_and_say_so(tiny, kind, caplog):
+    prompts = [prompt_of(10 + 7 * index, index) for index in range(5)]
+    with LLM(tiny(kind), ctx_size=512, ubatch_size=24) as llm:
+        assert "without speculation" in caplog.text
+        assert llm.info.drafters == ()
+        expected = [plain(llm, prompt, **OPTIONS) for prompt in prompts]
+        replies = llm.generate_many(prompts, **OPTIONS)
+        assert list(map(outcome, replies)) == list(map(outcome, expected))
+
+        answer = plain(llm, prompts[0], **OPTIONS).token_ids
+        next_turn = [*prompts[0], *answer, 300]
+        continued = llm.generate(next_turn, **OPTIONS)
+        assert continued.stats.cached_tokens == len(next_turn) - 2
+        assert outcome(continued) == outcome(plain(llm, next_turn, **OPTIONS))
+
+
+def test_an_encoder_decoder_model_attends_to_its_own_prompt(tiny):
+    prompts = [prompt_of(12), prompt_of(20, 1), prompt_of(12)]
+    with LLM(tiny("t5"), ubatch_size=32, spec_adaptive=False) as llm:
+        first, other, again = llm.generate_many(prompts, **OPTIONS)
+        assert first.stats.draft_tokens > 0
+        assert first.token_ids == again.token_ids == plain(llm, prompts[0], **OPTIONS).token_ids
+        assert first.logprobs[0] != other.logprobs[0]
+        assert other.stats.prompt_tokens == 20
+        with pytest.raises(PromptError, match="ubatch_size"):
+            llm.generate(prompt_of(33))
+
+
+def test_an_embedding_model_is_refused_with_the_reason(tiny):
+    with pytest.raises(ModelError, match="embedding"):
+        LLM(tiny("bert"))
+
+
+@pytest.mark.parametrize(
+    ("model", "load", "reason"),
+    [
+        ({"weight_type": "Q4_1"}, {}, "stock"),
+        ({"kind": "bitnet"}, {"kernels": "portable"}, "tq2_0 weights"),
+        ({"weight_type": "Q4_1"}, {"kernels": "portable"}, "q4_1 weights"),
+        ({}, {"repack": False}, "stock"),
+        ({}, {"flash_attn": "off"}, "flash attention"),
+        ({}, {"cache_type_k": "bf16"}, "bf16 cache"),
+    ],
+)
+def test_what_has_no_kernel_runs_and_is_reported_as_inexact(tiny, model, load, reason):
+    with LLM(tiny(**model), ctx_size=256, **load) as llm:
+        assert reason in llm.info.inexact_reason
+        reply = llm.generate(prompt_of(9), **OPTIONS)
+    assert set(reply.token_ids) <= set(FAVOURITES)
+    assert not reply.stats.exact
