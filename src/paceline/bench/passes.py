@@ -1,5 +1,6 @@
 """The cost of one pass by its number of tokens, beside stock kernels and the machine's limits."""
 
+import logging
 import statistics
 import time
 from collections import defaultdict
@@ -12,7 +13,6 @@ import numpy as np
 
 from paceline.api.loading import load
 from paceline.engine.compute_thread import compute_thread
-from paceline.errors import OptionError
 from paceline.native.context import Context, Span
 from paceline.native.kernels import kernel_library
 from paceline.native.limits import Probe
@@ -20,6 +20,8 @@ from paceline.native.model import Model
 from paceline.native.params import thread_counts
 from paceline.options import LoadOptions
 from paceline.options.speculation import MAX_DRAFT_TOKENS
+
+logger = logging.getLogger(__name__)
 
 SIZES = (1, 2, 4, 8, 16, 128)
 _STREAMS = (1, 2, 4, 8)
@@ -50,21 +52,26 @@ class PassTable:
 
 def measure_passes(
     options: LoadOptions, *, depth: int, rounds: int, sizes: Sequence[int] = SIZES
-) -> PassTable:
-    """Contenders and probes take turns in every round, so that they meet the same noise."""
+) -> PassTable | None:
+    """Contenders and probes take turns in every round, so that they meet the same noise. None for
+    a model that cannot go back to repeat a pass."""
     sizes = [size for size in sizes if size <= options.step_tokens]
     plain = options.model_copy(
         update={"spec_type": ("lookup",), "parallel": 1, "ctx_size": depth + max(sizes)}
         | {"spec_draft_model": None, "spec_draft_hf": None}
     )
     stock = plain.model_copy(update={"kernels": "stock"})
-    contenders = [plain, stock]
-    if options.flash_attn == "auto" and options.cache_type_v == "f16":
-        contenders.append(stock.model_copy(update={"flash_attn": "off"}))
     with ExitStack() as resources:
-        contexts = [load(contender, (), resources).context for contender in contenders]
+        contexts = [load(contender, (), resources).context for contender in (plain, stock)]
+        if options.flash_attn == "auto" and options.cache_type_v == "f16":
+            unfused = stock.model_copy(update={"flash_attn": "off"})
+            contexts.append(
+                Context(contexts[1].model, unfused, contexts[1].cells, MAX_DRAFT_TOKENS)
+            )
+            resources.callback(contexts[2].close)
         if contexts[0].model.has_recurrent_state or contexts[0].model.has_encoder:
-            raise OptionError("Passes can be timed only on a decoder whose memory can be trimmed.")
+            logger.warning("Passes are timed only on decoders whose memory can be trimmed.")
+            return None
         threads = thread_counts(options)[1]
         try:
             return _measure(contexts, threads, depth, rounds, sizes)

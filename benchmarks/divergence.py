@@ -1,0 +1,66 @@
+"""How far quantized logits lie from F16's, with Paceline's kernels and with the stock ones.
+
+    python -m benchmarks.divergence [REPOSITORY] [--quant Q4_K_M]
+
+The text is the F16 model's own sampled replies to the bundled benchmark prompts, and every reply
+token counts. The reference runs on the stock kernels, so that it favours neither side.
+"""
+
+import argparse
+from contextlib import ExitStack
+
+import numpy as np
+
+from paceline import LLM
+from paceline.api.loading import load
+from paceline.bench.prompts import bundled_tasks
+from paceline.engine.compute_thread import compute_thread
+from paceline.native.context import Span
+from paceline.options import LoadOptions
+
+REPLY_TOKENS = 64
+
+
+def sample_texts(model: str) -> list[tuple[list[int], list[int]]]:
+    with LLM(model, ctx_size=4096, parallel=10, spec_type="none") as llm:
+        turns = [[{"role": "user", "content": task.prompt}] for task in bundled_tasks()]
+        prompts = [llm.tokenize(llm.apply_template(turn)) for turn in turns]
+        replies = llm.generate_many(prompts, max_tokens=REPLY_TOKENS, seed=1)
+    return [(prompt, reply.token_ids) for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+def log_probabilities(
+    model: str, kernels: str, texts: list[tuple[list[int], list[int]]]
+) -> np.ndarray:
+    options = LoadOptions.parse({"model": model, "kernels": kernels, "ctx_size": 512})
+    with ExitStack() as resources:
+        context = load(options, (), resources).context
+
+        def score(prompt: list[int], reply: list[int]) -> np.ndarray:
+            context.clear()
+            tokens = np.array(prompt + reply[:-1], np.int32)
+            return context.decode([Span(0, 0, tokens, len(reply))])[0].astype(np.float64)
+
+        logits = np.concatenate(compute_thread.call(lambda: [score(*text) for text in texts]))
+    logits -= logits.max(axis=1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("repository", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--quant", default="Q4_K_M")
+    arguments = parser.parse_args()
+
+    texts = sample_texts(f"{arguments.repository}:F16")
+    reference = log_probabilities(f"{arguments.repository}:F16", "stock", texts)
+    means = {}
+    for kernels in ("stock", "auto"):
+        found = log_probabilities(f"{arguments.repository}:{arguments.quant}", kernels, texts)
+        means[kernels] = (np.exp(reference) * (reference - found)).sum(axis=1).mean()
+        print(f"{kernels}: mean KL divergence {means[kernels]:.5f} over {len(found)} tokens")
+    print(f"ratio: {means['auto'] / means['stock']:.3f}")
+
+
+if __name__ == "__main__":
+    main()

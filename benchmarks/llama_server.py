@@ -1,0 +1,53 @@
+"""The peer: llama-server, compiled for this CPU from the llama.cpp that Paceline itself runs on."""
+
+import os
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+from scripts.host import cache_folder, locked, run, say
+from scripts.llama_wheel import PACKAGE, Recipe
+
+_CMAKE_ARGUMENTS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    "-DBUILD_SHARED_LIBS=OFF",
+    "-DLLAMA_BUILD_TESTS=OFF",
+    "-DLLAMA_BUILD_EXAMPLES=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+)
+
+
+def build() -> Path:
+    """The program, compiled now unless it is cached. An interrupted build goes on where it was."""
+    recipe = Recipe.for_backend("cpu")
+    folder = cache_folder() / "llama-server" / recipe.key
+    program = folder / "llama-server"
+    with locked(folder.with_name(f"{recipe.key}.lock")):
+        if not program.exists():
+            say("Compiling llama-server. This takes about 15 minutes on two cores, once.")
+            work = folder / "work"
+            source = _source(recipe.version, work)
+            failure = "llama-server could not be built; the reason is above."
+            run("cmake", "-S", source, "-B", work / "build", *_CMAKE_ARGUMENTS, failure=failure)
+            jobs = f"-j{os.cpu_count()}"
+            run("cmake", "--build", work / "build", "-t", "llama-server", jobs, failure=failure)
+            (work / "build/bin/llama-server").rename(program)
+            shutil.rmtree(work)
+    return program
+
+
+def _source(version: str, work: Path) -> Path:
+    source = work / "source"
+    if not source.exists():
+        run(
+            *(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", work),
+            *("--no-binary", PACKAGE, f"{PACKAGE}=={version}"),
+            failure=f"The source of {PACKAGE} could not be downloaded.",
+        )
+        with tarfile.open(next(work.glob("*.tar.gz"))) as archive:
+            archive.extractall(work / "unpacked", filter="data")
+        next(work.glob("unpacked/*/vendor/llama.cpp")).rename(source)
+    return source

@@ -1,0 +1,61 @@
+"""A report as a picture."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from paceline.bench.passes import PassTable
+from paceline.bench.report import Report
+from paceline.bench.workloads import Score
+from paceline.errors import OptionError
+
+
+def check_target(path: Path) -> None:
+    """Before measuring, which takes minutes."""
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise OptionError(f"Cannot plot to {path}: its name should end in .png, .svg or .pdf.")
+    if not path.parent.is_dir():
+        raise OptionError(f"Cannot plot to {path}: there is no folder {path.parent}.")
+
+
+def plot(report: Report, path: Path) -> None:
+    panels = bool(report.scores) + bool(report.passes)
+    figure = Figure(figsize=(6.5 * panels, 4), layout="constrained")
+    figure.suptitle(report.cpu, fontsize="medium")
+    if report.scores:
+        _plot_scores(figure.add_subplot(1, panels, 1), report.scores)
+    if report.passes:
+        _plot_passes(figure.add_subplot(1, panels, panels), report.passes)
+    figure.savefig(path, dpi=120)
+
+
+def _plot_scores(axes: Axes, scores: list[Score]) -> None:
+    workloads = list(dict.fromkeys(score.workload for score in scores))
+    contenders = list(dict.fromkeys(score.contender for score in scores))
+    places, width = np.arange(len(workloads)), 0.8 / len(contenders)
+    for index, name in enumerate(contenders):
+        rates = [score.tokens_per_second for score in scores if score.contender == name]
+        axes.bar(places - 0.4 + (index + 0.5) * width, rates, width, label=name)
+    axes.set_xticks(places, workloads, rotation=30, ha="right", parse_math=False)
+    axes.set_ylabel("tokens a second")
+    axes.legend()
+
+
+def _plot_passes(axes: Axes, table: PassTable) -> None:
+    sizes = [each.tokens for each in table.passes]
+    curves = {
+        "stock": [each.stock_seconds for each in table.passes],
+        table.kernels: [each.seconds for each in table.passes],
+        "this machine's limit": [
+            each.seconds * max(each.bandwidth_share, each.multiply_share) for each in table.passes
+        ],
+    }
+    for (label, seconds), style in zip(curves.items(), ("o-", "o-", "k:"), strict=False):
+        axes.loglog(sizes, np.multiply(seconds, 1000), style, label=label)
+    axes.set_xticks(sizes, list(map(str, sizes)))
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="tokens in the pass", ylabel="milliseconds")
+    axes.legend()

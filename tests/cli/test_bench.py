@@ -1,0 +1,119 @@
+import json
+import shlex
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from click.testing import CliRunner
+
+from paceline import OptionError, PacelineError, PromptError
+from paceline.bench.prompts import Task, bundled_tasks, parse_tasks
+from paceline.bench.report import advise
+from paceline.bench.workloads import Score
+from paceline.cli.main import cli
+from paceline.options import LoadOptions
+
+
+def bench(*arguments):
+    result = CliRunner().invoke(cli, ["bench", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
+
+
+class Server(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(200 if self.path == "/v1/models" else 404, '{"data": [{"id": "served"}]}')
+
+    def do_POST(self):
+        self.server.requests.append(
+            json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        )
+        deltas = [{"role": "assistant", "content": None}, {"content": "a"}, {"content": "b c"}]
+        events = [{"choices": [{"delta": delta}]} for delta in deltas]
+        events.append({"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 3}})
+        self.answer(
+            200, "".join(f"data: {each}\n\n" for each in [*map(json.dumps, events), "[DONE]"])
+        )
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def peer():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_whole_report_with_a_draft_model_a_peer_and_a_plot(tiny, peer, tmp_path):
+    (tmp_path / "prompts.txt").write_bytes("the cat\r\n\r\nthe dog\r\n".encode("utf-16"))
+    flags = ["-md", tiny(noise=0.03), "--no-spec-adaptive", "-n", 30, "--rounds", 1, "--json"]
+    flags += ["--prompts", tmp_path / "prompts.txt", "--plot", tmp_path / "plot.png"]
+    report = json.loads(bench(tiny(), *flags, "--peer", peer.url + "/v1/"))
+
+    plain, speculative, helped, other = report["scores"]
+    assert (plain["speedup"], plain["tokens_per_step"], plain["acceptance_by_drafter"]) == (
+        1,
+        1,
+        {},
+    )
+    assert speculative["same_text"] == helped["same_text"] == 1
+    assert (
+        "draft-simple"
+        in helped["acceptance_by_drafter"].keys() - speculative["acceptance_by_drafter"]
+    )
+    assert (other["contender"], other["same_text"]) == ("peer", 0)
+    sent = [
+        (each["model"], each["messages"][0]["content"], each["max_tokens"])
+        for each in peer.requests
+    ]
+    assert sent == [("served", "the cat", 30), ("served", "the dog", 30)]
+    assert [each["tokens"] for each in report["passes"]["passes"]] == [1, 2, 4, 8, 16, 128]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_tables_end_with_a_command(tiny):
+    printed = bench(tiny(), "-n", 20, "--no-spec-adaptive", "--only", "workloads")
+    assert {task.workload for task in bundled_tasks()} >= {"code-editing", "json"}
+    assert "code-editing" in printed
+    assert "accepted by drafter" in printed
+    assert shlex.split(printed.splitlines()[-1])[:3] == ["paceline", "run", str(tiny())]
+    assert "of bandwidth" in bench(tiny(), "--only", "passes", "--rounds", 1)
+
+
+@pytest.mark.parametrize(
+    ("alone", "helped", "flags"),
+    [
+        (1.1, 1.5, ["--spec-draft-model", "a b;c"]),
+        (1.3, 1.31, []),
+        (0.8, 0.9, ["--spec-type", "none"]),
+    ],
+)
+def test_advice_follows_the_figures(alone, helped, flags):
+    speedups = {"speculative": alone, "draft model": helped}
+    scores = [Score("all", name, 0, each, 0, 0, 1, 1, [], {}) for name, each in speedups.items()]
+    advice = advise(LoadOptions.parse({"model": "$m", "model_draft": "a b;c"}), scores)
+    assert shlex.split(advice.splitlines()[-1]) == ["paceline", "run", "$m", *flags]
+
+
+def test_spec_bench_lines():
+    text = '{"category": "qa", "turns": ["one\\ntwo", "later"]}\n\n{"turns": ["three"]}\n'
+    assert parse_tasks(text, "f") == [Task("qa", "one\ntwo"), Task("prompts", "three")]
+    for bad, message in [(" \n", "no prompts"), (text + "{", "Line 4"), ('{"turns": []}', "turns")]:
+        with pytest.raises(PromptError, match=message):
+            parse_tasks(bad, "f")
+
+
+def test_mistakes_are_found_before_anything_is_measured(peer):
+    with pytest.raises(PacelineError, match="404"):
+        bench("missing.gguf", "--peer", peer.url + "/elsewhere")
+    with pytest.raises(OptionError, match="should end in"):
+        bench("missing.gguf", "--plot", "plot.xyz")
