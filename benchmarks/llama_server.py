@@ -2,11 +2,18 @@
 
 import os
 import shutil
+import socket
+import subprocess
 import sys
 import tarfile
+import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from scripts.host import cache_folder, locked, run, say
+import httpx2
+
+from scripts.host import SetupError, cache_folder, locked, run, say
 from scripts.llama_wheel import PACKAGE, Recipe
 
 _CMAKE_ARGUMENTS = (
@@ -51,3 +58,39 @@ def _source(version: str, work: Path) -> Path:
             archive.extractall(work / "unpacked", filter="data")
         next(work.glob("unpacked/*/vendor/llama.cpp")).rename(source)
     return source
+
+
+class Server:
+    """A running llama-server on loopback."""
+
+    def __init__(self, model: Path, flags: Sequence[str], threads: int, ctx_size: int) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        # Without the RAM tier, which only costs time and memory when every prompt is new.
+        fixed = ["-m", model, "-t", threads, "-c", ctx_size, "--port", port, "--cache-ram", 0]
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        command = list(map(str, [build(), *fixed, *flags]))
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
+        try:
+            while not self._is_ready():
+                time.sleep(0.05)
+        except BaseException:
+            self.close()
+            raise
+
+    def _is_ready(self) -> bool:
+        if self.process.poll() is not None:
+            self._log.seek(0)
+            raise SetupError(
+                f"llama-server stopped:\n{self._log.read()[-2000:].decode(errors='replace')}"
+            )
+        try:
+            return httpx2.get(f"{self.url}/health").is_success
+        except httpx2.TransportError:
+            return False
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._log.close()

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from scripts.check_install import check_install
@@ -18,6 +19,7 @@ commands:
   run MODEL [PROMPT]   `paceline run`; every other paceline command works likewise
   test [ARGUMENTS]     run pytest
   lint                 run ruff, mypy, import-linter and clang-format
+  race --prompts FILE  benchmark against llama-server, which it builds
   setup                only bring .venv up to date
   check-install        install from a wheel and from git, and run a real model on each
 """
@@ -67,7 +69,11 @@ def _dispatch(backend: str | None, command: list[str]) -> None:
             set_up(backend, dev_tools=True)
             os.environ.update(simde_variables())
             os.chdir(CHECKOUT)
-            _become("pytest", *arguments)
+            _become(PROGRAMS / "pytest", *arguments)
+        case ["race", *arguments]:
+            set_up(backend, dev_tools=True)
+            os.environ["PYTHONPATH"] = str(CHECKOUT)
+            _become("-m", "benchmarks.race", *arguments)
         case ["lint"]:
             set_up(backend, dev_tools=True)
             _lint()
@@ -75,15 +81,15 @@ def _dispatch(backend: str | None, command: list[str]) -> None:
             check_install()
         case _:
             set_up(backend)
-            _become("paceline", *command)
+            _become(PROGRAMS / "paceline", *command)
 
 
-def _become(program: str, *arguments: str) -> NoReturn:
-    """Replace this process, so that streams, signals and the exit status are the program's."""
+def _become(*arguments: str | Path) -> NoReturn:
+    """Replace this process with Python, which so gets its streams, signals and exit status."""
     os.environ["PATH"] = os.pathsep.join([str(PROGRAMS), *os.get_exec_path()])
     # Left to itself, pip's launcher would pass the checkout's path through a shell.
     python = PROGRAMS / "python"
-    os.execv(python, (python, PROGRAMS / program, *arguments))
+    os.execv(python, (python, *arguments))
 
 
 def _lint() -> None:
