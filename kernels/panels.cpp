@@ -37,13 +37,11 @@ Panels::Panels(const ggml::Tensor& source, const Layout& layout)
       source_(source),
       layout_(layout) {}
 
-int Panels::rows_in(int64_t index) const {
-    return std::min<int64_t>(kLanes, source_.ne[1] - index % per_matrix * kLanes);
-}
-
 void Panels::pack(int64_t index) {
-    const char* rows = source_.at<char>(index % per_matrix * kLanes, index / per_matrix);
-    layout_.pack(rows, source_.nb[1], rows_in(index), source_.ne[0], data_ + index * panel_bytes);
+    const int64_t first_row = index % per_matrix * kLanes;
+    const int rows = std::min<int64_t>(kLanes, source_.ne[1] - first_row);
+    layout_.pack(source_.at<char>(first_row, index / per_matrix), source_.nb[1], rows,
+                 source_.ne[0], data_ + index * panel_bytes);
 }
 
 void Panels::finish_packing() {

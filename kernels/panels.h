@@ -20,7 +20,6 @@ class Panels {
     const size_t panel_bytes;
 
     const char* panel(int64_t index) const { return data_ + index * panel_bytes; }
-    int rows_in(int64_t index) const;
 
     bool packed() const { return packed_; }
     void pack(int64_t index);

@@ -9,6 +9,8 @@ namespace {
 constexpr size_t kSweepBytes = 256 << 10;
 // About the memory's latency times its bandwidth, with room to spare.
 constexpr size_t kPrefetchBytes = 4096;
+// The weights that a thread claims at a time: microseconds of work, so that all finish together.
+constexpr size_t kItemBytes = 64 << 10;
 
 struct Token {
     int64_t matrix;
@@ -16,22 +18,24 @@ struct Token {
     float* output;
 };
 
-// Tokens of one matrix, divided evenly among as few tiles as will hold them.
+// Tokens of one matrix that meet each of its panels in turn, as a run of tiles.
 struct Sweep {
-    int64_t matrix, first, tokens, tiles;
+    int64_t matrix;
+    int first_tile, tiles;
+};
 
-    int64_t tile_start(int64_t tile) const { return first + tokens * tile / tiles; }
+struct TileTokens {
+    int64_t first;
+    int count;
+    size_t prefetch_offset, prefetch_stride;
 };
 
 // Every thread works the plan out for itself, which is quicker than waiting for one that does.
 struct Plan {
-    struct Place {
-        int64_t tile_start, tile_tokens;
-    };
-
     std::vector<Token> tokens;    // ordered by matrix
     std::vector<float*> outputs;  // by token
-    std::vector<Place> places;    // by token
+    std::vector<int> tile_of;     // by token
+    std::vector<TileTokens> tiles;
     std::vector<Sweep> sweeps;
 
     void list_tokens(const ggml::Tensor& node) {
@@ -53,9 +57,10 @@ struct Plan {
         if (experts) std::ranges::stable_sort(tokens, {}, &Token::matrix);
     }
 
-    void divide(int64_t sweep_tokens, int tile_tokens) {
+    void divide(int64_t sweep_tokens, int tile_tokens, size_t panel_bytes) {
         outputs.clear();
-        places.clear();
+        tile_of.clear();
+        tiles.clear();
         sweeps.clear();
         const int64_t count = tokens.size();
         for (int64_t first = 0, end = 0; first < count; first = end) {
@@ -63,12 +68,15 @@ struct Plan {
             while (end < count && end - first < sweep_tokens && tokens[end].matrix == matrix) {
                 outputs.push_back(tokens[end++].output);
             }
-            const Sweep sweep{matrix, first, end - first, (end - first - 1) / tile_tokens + 1};
-            sweeps.push_back(sweep);
-            for (int64_t tile = 0; tile < sweep.tiles; ++tile) {
-                const int64_t start = sweep.tile_start(tile);
-                const int64_t size = sweep.tile_start(tile + 1) - start;
-                places.insert(places.end(), size, {start, size});
+            const int size = end - first, parts = (size - 1) / tile_tokens + 1;
+            sweeps.push_back({matrix, static_cast<int>(tiles.size()), parts});
+            for (int part = 0; part < parts; ++part) {
+                const int begin = size * part / parts, length = size * (part + 1) / parts - begin;
+                // Several tiles take turns to fetch the next panel, so memory is busy during each.
+                const size_t offset =
+                    parts == 1 ? kPrefetchBytes : panel_bytes + panel_bytes * part / parts;
+                tile_of.insert(tile_of.end(), length, tiles.size());
+                tiles.push_back({first + begin, length, offset, (kCacheLine - 1u) / parts + 1});
             }
         }
     }
@@ -91,38 +99,39 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     thread_local Plan thread_plan;
     Plan& plan = thread_plan;
     plan.list_tokens(node);
-    plan.divide(sweep_tiles * variant.tile_tokens, variant.tile_tokens);
+    plan.divide(sweep_tiles * variant.tile_tokens, variant.tile_tokens, panels.panel_bytes);
 
     const int64_t unpacked = panels.packed() ? 0 : panels.count;
     team.prepare.share_and_wait(worker, unpacked + plan.tokens.size(), [&](int64_t item) {
         if (item < unpacked) return panels.pack(item);
         const int64_t token = item - unpacked;
-        const auto [tile_start, tile_tokens] = plan.places[token];
-        char* tile = activations + tile_start * token_bytes;
-        kernel.quantize(plan.tokens[token].input, node.src[0]->ne[0],
-                        tile + (token - tile_start) * kernel.activation_bytes,
-                        tile_tokens * kernel.activation_bytes);
+        const TileTokens& tile = plan.tiles[plan.tile_of[token]];
+        char* target =
+            activations + tile.first * token_bytes + (token - tile.first) * kernel.activation_bytes;
+        kernel.quantize(plan.tokens[token].input, node.src[0]->ne[0], target,
+                        tile.count * kernel.activation_bytes);
     });
 
-    team.compute.share(worker, plan.sweeps.size() * panels.per_matrix, [&](int64_t item) {
-        const Sweep& sweep = plan.sweeps[item / panels.per_matrix];
-        const int64_t row_panel = item % panels.per_matrix;
-        const char* panel = panels.panel(sweep.matrix * panels.per_matrix + row_panel);
-        const int rows = panels.rows_in(row_panel);
-        // Several tiles take turns to fetch the next panel, so that memory is busy during each.
-        const char* ahead = panel + (sweep.tiles == 1 ? kPrefetchBytes : panels.panel_bytes);
-        for (int64_t tile = 0; tile < sweep.tiles; ++tile) {
-            const int64_t start = sweep.tile_start(tile);
-            kernel.multiply[plan.places[start].tile_tokens - 1]({
-                .panel = panel,
-                .blocks = panels.blocks,
-                .activations = activations + start * token_bytes,
-                .outputs = &plan.outputs[start],
-                .first_row = row_panel * kLanes,
-                .rows = rows,
-                .prefetch = ahead + panels.panel_bytes * tile / sweep.tiles,
-                .prefetch_stride = static_cast<size_t>((kCacheLine - 1) / sweep.tiles + 1),
-            });
+    const int64_t item_panels = std::max<size_t>(1, kItemBytes / panels.panel_bytes);
+    const uint32_t sweep_items = (panels.per_matrix - 1) / item_panels + 1;
+    team.compute.share(worker, plan.sweeps.size() * sweep_items, [&](uint32_t item) {
+        const Sweep& sweep = plan.sweeps[item / sweep_items];
+        const int64_t first = item % sweep_items * item_panels;
+        for (int64_t i = first; i < std::min(first + item_panels, panels.per_matrix); ++i) {
+            const char* panel = panels.panel(sweep.matrix * panels.per_matrix + i);
+            for (const TileTokens& tile :
+                 std::span(plan.tiles).subspan(sweep.first_tile, sweep.tiles)) {
+                kernel.multiply[tile.count - 1]({
+                    .panel = panel,
+                    .blocks = panels.blocks,
+                    .activations = activations + tile.first * token_bytes,
+                    .outputs = &plan.outputs[tile.first],
+                    .first_row = i * kLanes,
+                    .rows = static_cast<int>(std::min<int64_t>(kLanes, node.ne[0] - i * kLanes)),
+                    .prefetch = panel + tile.prefetch_offset,
+                    .prefetch_stride = tile.prefetch_stride,
+                });
+            }
         }
     });
 
