@@ -55,7 +55,7 @@ class GenerationError(PacelineError):
 
 
 class BatchError(PacelineError):
-    """Some prompts of a batch failed. `results` has every prompt's reply or error, in order."""
+    """A batch is incomplete. `results` has the reply or error of each prompt read, in order."""
 
     def __init__(self, message: str, results: list[Any]) -> None:
         super().__init__(message, results)

@@ -1,9 +1,7 @@
 import asyncio
 import gc
-import itertools
 import subprocess
 import sys
-import threading
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -96,7 +94,12 @@ def test_defaults_come_from_request_then_load_then_file(tmp_path):
 
 def test_logit_bias_takes_ids_texts_and_pairs(llm):
     token = llm.tokenize("the", add_special=False)[-1]
-    for bias in ({token: 999}, {str(token): 999}, [[token, 999]]):
+    for bias in (
+        {token: 999},
+        {str(token): 999},
+        {np.int32(token): np.float32(999)},
+        [[token, 999]],
+    ):
         assert llm.generate("a", logit_bias=bias).token_ids == [token] * 6
     assert set(llm.generate("a", logit_bias={"the": 999}).token_ids) <= set(llm.tokenize("the"))
 
@@ -112,6 +115,7 @@ def test_logit_bias_takes_ids_texts_and_pairs(llm):
         (QUESTION, {}, PromptError, "token ids"),
         (None, {}, PromptError, "string"),
         (b"bytes", {}, PromptError, "bytes"),
+        ({BOS, 300}, {}, PromptError, "set"),
         ([], {}, PromptError, "empty"),
         ("\ud800", {}, PromptError, "Unicode"),
         ("a", {"temprature": 1}, OptionError, "did you mean 'temperature'"),
@@ -161,24 +165,29 @@ def test_a_batch_is_read_lazily_and_reports_progress(llm, capsys):
     assert "3/3" in capsys.readouterr().err
 
 
-def test_a_batch_whose_source_fails_cancels_its_requests(endless):
-    def prompts():
-        yield "a"
-        raise KeyError
+def one_then(action):
+    yield "a"
+    action()
+    yield "b"
 
-    with pytest.raises(KeyError):
-        endless.generate_many(prompts())
+
+def test_a_batch_whose_source_fails_keeps_its_replies(llm):
+    with pytest.raises(BatchError, match="after 1 prompts: KeyError") as caught:
+        llm.generate_many(one_then({}.popitem), return_errors=True)
+    assert [reply.text for reply in caught.value.results] == [llm.generate("a").text]
+
+
+def test_an_interrupted_batch_cancels_its_requests(endless):
+    with pytest.raises(SystemExit):
+        endless.generate_many(one_then(sys.exit))
     assert settled_metrics(endless).requests_running == 0
 
 
-def test_cancel_ends_an_endless_batch(endless):
-    def prompts():
-        for index in itertools.count():
-            if index == 5:
-                threading.Timer(0.05, endless.cancel).start()
-            yield "a"
-
-    assert {reply.finish_reason for reply in endless.generate_many(prompts())} == {"cancelled"}
+@pytest.mark.parametrize("method", ["cancel", "close"])
+def test_a_batch_that_is_cut_short_says_so(endless, method):
+    with pytest.raises(BatchError, match="cancel") as caught:
+        endless.generate_many(one_then(getattr(endless, method)))
+    assert [reply.finish_reason for reply in caught.value.results] == ["cancelled"]
 
 
 def test_a_dropped_stream_cancels_its_request(endless):

@@ -181,6 +181,9 @@ def test_text_that_a_vocabulary_cannot_spell_is_an_error(tiny, tmp_path):
         ({"override_tensor": "x=TPU9"}, "no buffer type"),
         ({"override_tensor": "(=CPU"}, "does not compile"),
         ({"override_kv": "key=3"}, "KEY=TYPE:VALUE"),
+        ({"chat_template": "llama3"}, "Jinja source"),
+        ({"rope_scale": 1e308}, "rope_scale"),
+        ({"ctx_size": 3, "kv_unified": False}, "no room"),
         ({"hf_repo": "a/b"}, "exactly one"),
         ({"logit_bias": {999: 1}}, "token id 999"),
         ({"drafters": [object()]}, "not an instance"),
@@ -195,6 +198,13 @@ def test_a_bad_option_is_named(tiny, options, message):
 def test_a_context_that_libllama_refuses_gives_its_reason(tiny):
     with pytest.raises(ModelError, match="requires flash_attn"):
         LLM(tiny(), cache_type_v="q8_0", flash_attn="off")
+
+
+def test_exactness_is_not_claimed_before_a_pass_has_shown_it(tiny):
+    with LLM(tiny(), warmup=False) as llm:
+        assert not llm.info.exact
+        assert llm.generate(PROMPT, max_tokens=1).stats.exact
+        assert llm.info.exact
 
 
 def test_a_failed_self_test_falls_back_to_stock(tiny, monkeypatch, caplog):

@@ -62,6 +62,8 @@ def test_a_pipe_or_file_reads_like_an_argument(tiny, tmp_path, encoding):
 def test_a_pipe_comes_before_the_argument(tiny):
     together = as_json(tiny(), "question", stdin=b"text\n")
     assert together["logprobs"] == as_json(tiny(), "text\n\nquestion")["logprobs"]
+    ignored = as_json(tiny(), "-p", "question", stdin=b"text\n")
+    assert ignored["logprobs"] == as_json(tiny(), "question")["logprobs"]
 
 
 def test_flags_beat_variables_and_take_llama_cpps_spellings(tiny):

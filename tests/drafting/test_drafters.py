@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -140,6 +142,7 @@ def test_the_draft_length_is_clamped_to_the_batch(tiny, caplog):
     [
         lambda: 1 / 0,
         list,
+        sys.exit,
         lambda: [Guess("a")],
         lambda: [Guess(-1)],
         lambda: [Guess(10**9)],

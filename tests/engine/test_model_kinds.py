@@ -14,7 +14,7 @@ def prompt_of(length, salt=0):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "qwen2", "phi3", "gemma2", "gemma3", "gpt-oss", "qwen3moe"]
+    "kind", ["llama", "qwen2", "phi3", "gemma2", "gemma3", "gpt-oss", "qwen3moe", "cogvlm"]
 )
 def test_attention_models_speculate_exactly(tiny, kind):
     prompts = [prompt_of(20 + 9 * index, index) for index in range(5)]

@@ -86,6 +86,17 @@ def test_a_cancelled_request_frees_its_slot_and_leaves_its_prefix(tiny):
         assert cut.logprobs + rest.logprobs == whole.logprobs
 
 
+def test_a_prompt_cancelled_midway_counts_only_what_was_read(tiny):
+    with LLM(tiny(), ubatch_size=16) as llm:
+
+        def start_and_cancel():
+            stream = llm.stream([BOS, *[300] * 1000])
+            compute_thread.post(stream.cancel)  # which then queues behind the first step
+            return stream
+
+        assert compute_thread.call(start_and_cancel).result().stats.prompt_tokens == 16
+
+
 def test_a_request_that_cannot_choose_fails_alone(tiny):
     nothing = dict.fromkeys(range(VOCABULARY_SIZE), False)
     with LLM(tiny(), max_tokens=9) as llm:

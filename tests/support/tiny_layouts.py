@@ -130,6 +130,14 @@ def qwen2(s):
     return decoder(s, [layer | biases(layer, "attn_q", "attn_k", "attn_v")] * LAYERS)
 
 
+def cogvlm(s):
+    up = (s.hidden, s.width)
+    fused = {"attn_qkv": (3 * s.width, s.width), "attn_output": (s.width, s.width)}
+    visual = prefixed("vis_", weights(**fused, gate=up, up=up, down=up[::-1]))
+    layer = norms(s.width, "attn_norm") | weights(**fused) | feed_forward(s) | visual
+    return decoder(s, [layer] * LAYERS, {"attention.head_count_kv": HEADS})
+
+
 def phi3(s):
     layer = norms(s.width, "attn_norm", "ffn_norm") | weights(
         attn_qkv=(s.width + 2 * s.kv, s.width),
@@ -249,6 +257,6 @@ LAYOUTS = {
     layout.__name__.replace("_", "-"): layout
     for layout in (
         *(llama, qwen2, phi3, gemma2, gemma3, gpt_oss, qwen3moe),
-        *(mamba, qwen35, bitnet, t5, bert),
+        *(mamba, qwen35, bitnet, t5, bert, cogvlm),
     )
 }

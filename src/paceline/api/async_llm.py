@@ -129,12 +129,11 @@ class AsyncLLM(BaseLLM):
         with open_batch(
             self._runtime, items, keywords, deliver_to(outcomes), progress, is_chat=is_chat
         ) as batch:
-            async for item in _each(items):
-                batch.add(item)
-                if batch.is_full:
-                    batch.receive(await outcomes.get())
-                if batch.is_cancelled:
-                    break
+            with batch.reading():
+                async for item in _each(items):
+                    batch.add(item)
+                    if batch.is_full:
+                        batch.receive(await outcomes.get())
             while batch.in_flight:
                 batch.receive(await outcomes.get())
             return batch.results(return_errors)

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from paceline.api.info import ModelInfo
@@ -19,7 +19,7 @@ class BaseLLM:
         self,
         model: str | os.PathLike[str] | None = None,
         *,
-        drafters: Sequence[Drafter] = (),
+        drafters: Iterable[Drafter] | None = None,
         **options: Any,
     ) -> None:
         """Load a GGUF file, a Hugging Face folder or `owner/repo[:QUANT]`.
@@ -36,7 +36,9 @@ class BaseLLM:
                 defaults[keyword] = value
             else:
                 raise unknown_option(keyword, LoadOptions, RequestOptions)
-        self._runtime = Runtime(LoadOptions.parse(load), RequestOptions.parse(defaults), drafters)
+        self._runtime = Runtime(
+            LoadOptions.parse(load), RequestOptions.parse(defaults), list(drafters or ())
+        )
         weakref.finalize(self, self._runtime.abandon).atexit = False
 
     @property
@@ -61,5 +63,5 @@ class BaseLLM:
 
     def cancel(self) -> None:
         """End every running and waiting request, each with the reply that it has so far. A
-        `_many` call reads no more prompts, and returns the replies to those that it has read."""
+        `_many` call that has prompts left to read raises `BatchError`."""
         self._runtime.cancel_all()

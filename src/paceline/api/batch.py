@@ -33,6 +33,7 @@ class Batch:
         self._report = report
         self._is_chat = is_chat
         self._cancellations = runtime.cancellations
+        self._interruption: Exception | None = None
         self._results: list[Any] = []
         self.in_flight: dict[int, Request] = {}
 
@@ -40,11 +41,17 @@ class Batch:
     def is_full(self) -> bool:
         return len(self.in_flight) >= 2 * self._runtime.parallel
 
-    @property
-    def is_cancelled(self) -> bool:
-        return self._runtime.cancellations != self._cancellations
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """If the source of the prompts fails, those already read are still answered."""
+        try:
+            yield
+        except Exception as error:
+            self._interruption = error
 
     def add(self, item: Any) -> None:
+        if self._is_cancelled:
+            raise PacelineError("The model was told to cancel, or closed.")
         index = len(self._results)
         self._results.append(None)
         try:
@@ -54,6 +61,16 @@ class Batch:
             )
         except PacelineError as error:
             self.receive((index, error))
+        if self._is_cancelled:  # in the meantime, and so perhaps without this request
+            self.cancel()
+
+    def cancel(self) -> None:
+        for request in self.in_flight.values():
+            self._runtime.cancel(request)
+
+    @property
+    def _is_cancelled(self) -> bool:
+        return self._runtime.cancellations != self._cancellations
 
     def receive(self, outcome: Outcome) -> None:
         index, event = outcome
@@ -62,6 +79,9 @@ class Batch:
         self._report(len(self._results) - len(self.in_flight))
 
     def results(self, return_errors: bool) -> list[Any]:
+        if stop := self._interruption:
+            message = f"The batch stopped after {len(self._results)} prompts: {stop!r}"
+            raise BatchError(message, self._results) from stop
         failed = [i for i, result in enumerate(self._results) if not isinstance(result, Reply)]
         if failed and not return_errors:
             cause = self._results[failed[0]]
@@ -91,8 +111,7 @@ def open_batch(
         try:
             yield batch
         finally:
-            for request in batch.in_flight.values():
-                runtime.cancel(request)
+            batch.cancel()
 
 
 @contextmanager

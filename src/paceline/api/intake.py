@@ -4,7 +4,7 @@ import contextlib
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +18,6 @@ from paceline.errors import OptionError, PromptError, PromptTooLongError
 from paceline.native.arrays import Tokens
 from paceline.native.model import Model
 from paceline.options import LoadOptions, RequestOptions
-from paceline.options.speculation import DRAFTERS, TRAINED_HEADS
 from paceline.sampling.sampler import Sampler
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens
@@ -52,15 +51,11 @@ class Intake:
         """A request's own, then those given at load, then the file's, then llama-server's."""
         options = RequestOptions.parse(keywords)
         options = options.model_copy(update=self._defaults | options.given())
-        known = {
-            "auto",
-            "none",
-            *DRAFTERS,
-            *TRAINED_HEADS,
-            *(d.name for d in self._loaded.drafters),
-        }
-        if unknown := set(options.spec_type) - known:
-            raise OptionError(f"Invalid spec_type: there is no drafter {min(unknown)!r}.")
+        loaded = ["auto", "none", *(drafter.name for drafter in self._loaded.drafters)]
+        if unknown := set(options.spec_type).difference(loaded):
+            raise OptionError(
+                f"Invalid spec_type {min(unknown)!r}: this model has {', '.join(loaded)}."
+            )
         if reserved := _RENDER_ARGUMENTS & options.chat_template_kwargs.keys():
             raise OptionError(f"chat_template_kwargs cannot set {min(reserved)!r}.")
         self._bias(options)
@@ -100,7 +95,7 @@ class Intake:
     def _tokens(self, prompt: Prompt) -> Tokens:
         if isinstance(prompt, str):
             tokens = self._vocabulary.tokenize(prompt, add_special=True)
-        elif isinstance(prompt, bytes | bytearray | Mapping):
+        elif isinstance(prompt, bytes | bytearray | Mapping | Set):
             raise PromptError(f"A prompt is a string or token ids, not {type(prompt).__name__}.")
         else:
             tokens = self._vocabulary.check(prompt)

@@ -127,12 +127,11 @@ class LLM(BaseLLM):
         with open_batch(
             self._runtime, items, keywords, outcomes.put, progress, is_chat=is_chat
         ) as batch:
-            for item in items:
-                batch.add(item)
-                if batch.is_full:
-                    batch.receive(outcomes.get())
-                if batch.is_cancelled:
-                    break
+            with batch.reading():
+                for item in items:
+                    batch.add(item)
+                    if batch.is_full:
+                        batch.receive(outcomes.get())
             while batch.in_flight:
                 batch.receive(outcomes.get())
             return batch.results(return_errors)

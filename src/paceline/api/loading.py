@@ -120,7 +120,7 @@ def _find_target(options: LoadOptions) -> ModelFiles:
             offline=options.offline,
         )
         return read_headers(split_paths(first))
-    given = [path.expanduser() for path in (Path(options.source), *options.shard)]
+    given = [Path(options.source), *options.shard]
     elsewhere = {path.name: path for path in given}
     parts = [elsewhere.get(path.name, path) for path in split_paths(given[0])]
     return read_headers(list(dict.fromkeys([*parts, *given])))
@@ -157,12 +157,16 @@ def _open(
 def _request_size(context: Context, options: LoadOptions, cells: int) -> int:
     size = cells if options.kv_unified else cells // context.sequences
     size = min(size, options.kv_unified_per_slot or size)
-    trained = int(context.model.training_context / min(options.frequency_scale or 1, 1))
+    if size < 2:
+        raise OptionError(
+            f"A ctx_size of {cells} leaves a request no room for a prompt and a reply."
+        )
+    trained = context.model.training_context / min(options.frequency_scale or 1, 1)
     if 0 < trained < size:
         logger.warning(
             "A request may use %d tokens of context, as the model was trained to.", trained
         )
-        return trained
+        return int(trained)
     return size
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import logging
+import select
 import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -21,6 +22,7 @@ from paceline.options import RequestOptions
 logger = logging.getLogger(__name__)
 
 _INTERRUPTED = 130
+_PATIENCE = 2  # seconds
 _request_flags = FlagSet(
     RequestOptions, without=("spec_type", "spec_n_max", "spec_n_min", "spec_p_min")
 )
@@ -30,7 +32,7 @@ _request_flags = FlagSet(
 @_request_flags
 @click.command(cls=Command)
 @click.argument("arguments", nargs=-1, metavar="MODEL [PROMPT]")
-@click.option("-p", "--prompt", help="The prompt, as a flag.")
+@click.option("-p", "--prompt", help="The prompt; standard input is then left alone.")
 @click.option("-f", "--file", help="Read the prompt from a file; - is standard input.")
 @click.option("-sys", "--system-prompt", "--system", help="A system message to begin with.")
 @click.option("--raw", is_flag=True, help="Continue the prompt, without the chat template.")
@@ -57,7 +59,8 @@ def run(
     keywords, words = read_load_flags(arguments, values)
     if raw and system_prompt is not None:
         raise click.UsageError("--system-prompt needs the chat template, which --raw skips.")
-    text = _read_prompt(" ".join(filter(None, [prompt, *words])), file, raw=raw)
+    words_given = " ".join(filter(None, [prompt, *words]))
+    text = _read_prompt(words_given, file, raw=raw, reads_pipe=prompt is None)
     if text is None and (raw or as_json):
         raise click.UsageError("--raw and --json need a prompt.")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
@@ -81,12 +84,14 @@ def _user(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
-def _read_prompt(words: str, file: str | None, *, raw: bool) -> str | None:
+def _read_prompt(words: str, file: str | None, *, raw: bool, reads_pipe: bool) -> str | None:
     """None if there is a terminal to chat on."""
     is_terminal = sys.stdin is not None and sys.stdin.isatty()
     if file not in (None, "-"):
         text = decode_text(Path(str(file)).read_bytes(), str(file))
-    elif sys.stdin is not None and (file or not is_terminal):
+    elif sys.stdin is not None and (file or (reads_pipe and not is_terminal)):
+        if words and _is_silent(sys.stdin):
+            logger.warning("Waiting for standard input; give the prompt with -p to ignore it.")
         text = decode_text(sys.stdin.buffer.read(), "standard input")
     elif words or not is_terminal:
         text = ""
@@ -97,6 +102,14 @@ def _read_prompt(words: str, file: str | None, *, raw: bool) -> str | None:
     if not any(part.strip() for part in parts):
         raise PromptError("The prompt is empty.")
     return "\n\n".join(filter(None, parts))
+
+
+def _is_silent(stream: TextIO) -> bool:
+    """ssh and build systems leave an input open on which nothing will ever come."""
+    try:
+        return not select.select([stream], [], [], _PATIENCE)[0]
+    except (OSError, ValueError):  # it is no file
+        return False
 
 
 def _chat(llm: LLM, messages: list[Message]) -> None:

@@ -102,7 +102,7 @@ class Speculator:
         """A drafter that fails must not take the reply with it."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             del self._drafters[name]
             logger.warning("The drafter %s failed, and is switched off: %r", name, error)
             logger.debug("Its traceback:", exc_info=True)

@@ -104,8 +104,15 @@ class Request:
         self.slot = slot
         if self._started is None:
             self._started = time.perf_counter()
-            prompt = self.tokens if self.encoder_input is None else self.encoder_input
-            self.counters.totals.update(prompt_tokens=len(prompt), cached_tokens=self.computed)
+            self.counters.totals["cached_tokens"] = self.computed
+
+    def leave_slot(self) -> None:
+        """Only what has been read counts, so a cancelled prompt does not look fast."""
+        read = min(self.computed, self.prompt_length)
+        if self._length > self.prompt_length:
+            read = self.prompt_length if self.encoder_input is None else len(self.encoder_input)
+        self.counters.totals["prompt_tokens"] = max(self.counters.totals["prompt_tokens"], read)
+        self.slot = None
 
     def append(self, logits: Logits) -> int:
         """Choose and keep the next token, which may end the reply."""

@@ -25,6 +25,7 @@ class Counts:
     """Work done, for one request or for all of a model's."""
 
     prompt_tokens: int = 0
+    """Of a request that was cancelled early, only those that had been read."""
     cached_tokens: int = 0
     """Prompt tokens that did not have to be computed."""
     generated_tokens: int = 0

@@ -57,7 +57,7 @@ class Scheduler:
         self._on_release(request)
         self.running.remove(request)
         self._slots.release(request.slot)
-        request.slot = None
+        request.leave_slot()
 
     def _admit(self) -> None:
         while self.waiting and self._slots.has_idle:

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 32_768
 _SMALLEST_CONTEXT = 256
+_HOPELESS = 4  # times the room; extrapolating overstates, since not all memory grows with the cells
 _USABLE_SHARE = 0.9  # of available memory; the rest is for Python and everybody else
 
 
@@ -40,7 +41,7 @@ def fit(files: ModelFiles, options: LoadOptions, outputs: int, reserved: int = 0
                 use = _simulate(model, options, trial, outputs)
                 needed = (use.context + use.compute) * cells // trial
                 needed += _unswappable_weights(use, files, options, kernels, room)
-                if trial == cells or use.context + use.compute > room:
+                if trial == cells or use.context * cells // trial > _HOPELESS * room:
                     return needed - room
                 trial = min(cells, trial * 4)
 

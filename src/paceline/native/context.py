@@ -37,9 +37,10 @@ class Context:
 
     def __init__(self, model: Model, options: LoadOptions, cells: int, outputs: int) -> None:
         self.model = model
-        if model.has_encoder:
-            # A context remembers one encoded input, and T5 aborts with a unified cache.
+        if model.runs_one_sequence:
             options = options.model_copy(update={"parallel": 1, "kv_unified": False})
+        if model.scores_every_token:
+            outputs = options.step_tokens
         params = context_params(options, cells, outputs)
         self._hook = Hook(model.kernels) if model.kernels else None
         if self._hook:
@@ -59,6 +60,7 @@ class Context:
         self.sequences: int = llama.llama_n_seq_max(self._handle)
         self.pass_tokens: int = llama.llama_n_ubatch(self._handle)
         self.pass_outputs: int = params.n_outputs_max
+        self._has_run = False
         self._batch = _Batch(self.pass_tokens, self.sequences)
 
     @property
@@ -71,10 +73,18 @@ class Context:
         """Why a token's logits may depend on the rest of its pass, if they may."""
         if self.model.on_gpu:
             return "a GPU computes part of the model"
-        return self._hook.inexact_reason if self._hook else "the stock kernels are in use"
+        if not self._hook:
+            return "the stock kernels are in use"
+        return self._hook.inexact_reason if self._has_run else "no pass has run yet to tell"
 
     def decode(self, spans: Sequence[Span]) -> list[Logits]:
         """Run one pass. Each span gets an array [outputs, vocabulary], valid until the next."""
+        if not self.model.scores_every_token:
+            return self._score(spans)
+        whole = self._score([span._replace(outputs=len(span.tokens)) for span in spans])
+        return [rows[len(rows) - span.outputs :] for rows, span in zip(whole, spans, strict=True)]
+
+    def _score(self, spans: Sequence[Span]) -> list[Logits]:
         counts = [span.outputs for span in spans]
         assert sum(counts) <= self.pass_outputs
         self._run(llama.llama_decode, spans)
@@ -98,6 +108,7 @@ class Context:
     def _run(self, compute: Callable[[Any, Any], int], spans: Sequence[Span]) -> None:
         with capture_log() as log:
             status = compute(self._handle, self._batch.fill(spans))
+        self._has_run = True
         if status != 0:
             reason = "its context is full" if status == 1 else log.reason
             raise GenerationError(f"The model failed in a pass: {reason}.")

@@ -56,6 +56,17 @@ class Model:
         ) or llama.llama_model_is_hybrid(self.handle)
 
     @property
+    def runs_one_sequence(self) -> bool:
+        """A context remembers one encoded input (and T5 aborts with a unified cache). libllama's
+        PLaMo 2 graph writes a sequence's state over another's."""
+        return self.has_encoder or self.files.architecture == "plamo2"
+
+    @property
+    def scores_every_token(self) -> bool:
+        """libllama's CogVLM graph gives a row for each token, whichever were asked for."""
+        return self.files.architecture == "cogvlm"
+
+    @property
     def decoder_start(self) -> int:
         """The token that an encoder-decoder model's reply follows."""
         token: int = llama.llama_model_decoder_start_token(self.handle)

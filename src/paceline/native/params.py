@@ -1,6 +1,7 @@
 """Load options as libllama's parameter structs."""
 
 import ctypes
+import os
 from ctypes import c_char_p, c_float, c_void_p
 from typing import Any
 
@@ -84,7 +85,7 @@ def _placements(options: LoadOptions) -> list[_Placement]:
     rules += [(_EXPERTS, "CPU")] * options.cpu_moe
     rules += [(rf"blk\.{layer}{_EXPERTS}", "CPU") for layer in range(options.n_cpu_moe)]
     rules += [(rf"blk\.{layer}{_DENSE_FFN}", "CPU") for layer in range(options.n_cpu_ffn)]
-    return [_Placement(pattern.encode(), find_buffer_type(buffer)) for pattern, buffer in rules]
+    return [_Placement(os.fsencode(pattern), find_buffer_type(buffer)) for pattern, buffer in rules]
 
 
 def _fill_override(entry: Any, key: str, value: bool | int | float | str) -> None:

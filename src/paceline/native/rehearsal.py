@@ -22,7 +22,18 @@ from paceline.native.model import Model
 from paceline.options import LoadOptions
 
 # The options that change what is read from the file, or which graph is built.
-_RELEVANT = {"override_kv", "cache_type_k", "cache_type_v", "flash_attn"}
+_RELEVANT = {
+    "override_kv",
+    "cache_type_k",
+    "cache_type_v",
+    "flash_attn",
+    "swa_full",
+    "kv_unified",
+    "parallel",
+    "batch_size",
+    "ubatch_size",
+}
+_MOST_CELLS = 2**16
 _CHILD = (
     "import json, sys; task = json.load(sys.stdin); sys.path[:] = task.pop('python_path');"
     f"from {__name__} import _perform; _perform(**task)"
@@ -50,7 +61,9 @@ def rehearse(files: ModelFiles, options: LoadOptions) -> None:
     if child.returncode < 0:
         lines = child.stderr.decode(errors="replace").strip().splitlines()
         reason = _SOURCE_LINE.sub("", lines[-1]) if lines else f"signal {-child.returncode}"
-        raise ModelError(f"Cannot load {files.paths[0]}: libllama crashes on it ({reason}).")
+        raise ModelError(
+            f"Cannot load {files.paths[0]}: libllama crashes on it with these options ({reason})."
+        )
     if child.returncode == 0:
         with contextlib.suppress(OSError):  # a full or read-only cache only costs time
             passed.parent.mkdir(parents=True, exist_ok=True)
@@ -61,6 +74,6 @@ def _perform(paths: list[str], keywords: dict[str, object]) -> None:
     options = LoadOptions.parse({**keywords, "model": paths[0], "device": "none"})
     try:
         model = Model(read_headers(list(map(Path, paths))), options, "stock", simulate=True)
-        Context(model, options, cells=256, outputs=1)
+        Context(model, options, cells=min(options.step_tokens, _MOST_CELLS), outputs=1)
     except PacelineError:
         sys.exit(1)  # the parent will meet the same error, and survive it

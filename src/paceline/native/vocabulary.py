@@ -46,6 +46,8 @@ class Vocabulary:
 
     def tokenize(self, text: str, *, add_special: bool) -> Tokens:
         """Special tokens in the text count as such. A BOS that is already there is not doubled."""
+        if not isinstance(text, str):
+            raise PromptError(f"Only a string can be tokenized, not {type(text).__name__}.")
         if not self.has_text:
             raise PromptError("This model has no tokenizer, so it takes only token ids.")
         try:

@@ -175,9 +175,9 @@ class LoadOptions(Options):
     rope_scaling: Literal["none", "linear", "yarn"] | None = option(
         None, "The kind of RoPE scaling; the model's if unset.", variable="ROPE_SCALING_TYPE"
     )
-    rope_scale: float | None = option(None, "Stretch the context by this factor.", gt=0)
+    rope_scale: float | None = option(None, "Stretch the context by this factor.", ge=1e-6, le=1e6)
     rope_freq_base: float = option(0.0, "RoPE's base frequency; 0 is the model's.", ge=0)
-    rope_freq_scale: float = option(0.0, "RoPE's frequency factor; 0 is the model's.", ge=0)
+    rope_freq_scale: float = option(0.0, "RoPE's frequency factor; 0 is the model's.", ge=0, le=1e6)
     yarn_orig_ctx: int = option(
         0, "YaRN's original context; 0 is the model's.", ge=0, le=_INT32_MAX
     )
@@ -264,6 +264,13 @@ class LoadOptions(Options):
             except re.error as error:
                 raise ValueError(f"the pattern does not compile ({error})") from None
         return overrides
+
+    @field_validator("chat_template")
+    @classmethod
+    def _is_a_template(cls, source: str | None) -> str | None:
+        if source not in (None, "chatml") and not re.search(r"\{[{%]", source or ""):
+            raise ValueError("it should be Jinja source, or chatml")
+        return source
 
     @field_validator("parallel")
     @classmethod

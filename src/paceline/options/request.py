@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Integral, Real
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, StrictInt, StrictStr, field_validator
@@ -84,11 +85,12 @@ class RequestOptions(Options):
     def _map_or_pairs(cls, biases: Any) -> Any:
         if not isinstance(biases, Mapping):
             return biases
-        # JSON has only strings for keys, so clients send token ids that way.
-        return [
-            (int(key) if isinstance(key, str) and key.isdecimal() else key, bias)
-            for key, bias in biases.items()
-        ]
+
+        def is_id(key: Any) -> bool:
+            """JSON has only strings for keys, so clients send token ids that way."""
+            return key.isdecimal() if isinstance(key, str) else isinstance(key, Integral)
+
+        return [(int(key) if is_id(key) else key, bias) for key, bias in biases.items()]
 
     @field_validator("logit_bias")
     @classmethod
@@ -98,8 +100,8 @@ class RequestOptions(Options):
         def number(bias: Any) -> float:
             if bias is False:
                 return -math.inf
-            if bias is True or not isinstance(bias, int | float) or not bias < 1e30:
+            if bias is True or not isinstance(bias, Real) or not float(bias) < 1e30:
                 raise ValueError("a bias should be a finite number, or false")
-            return float(bias) if bias > -1e30 else -math.inf
+            return float(bias) if float(bias) > -1e30 else -math.inf
 
         return tuple((key, number(bias)) for key, bias in biases)
