@@ -19,7 +19,6 @@ namespace {
 constexpr float kMinusInfinity = -__builtin_inff();
 constexpr float kWeightResolution = 0x1p26f;
 constexpr double kGridAnchor = 0x1.8p25;  // far enough from both ends of its binade for any value
-constexpr int kBlocksAhead = 2;
 
 inline int64_t chunks_of(int64_t count) { return (count + kLanes - 1) / kLanes; }
 
@@ -115,7 +114,13 @@ class Attention {
     }
 
   private:
-    using Rows = const char* const*;
+    // One head in each cell of a block.
+    struct Rows {
+        const char* const* cells;
+        size_t offset;
+
+        const char* operator[](int lane) const { return cells[lane] + offset; }
+    };
 
     const AttentionTask task_;
     const Scratch scratch_;
@@ -123,7 +128,7 @@ class Attention {
     int key_chunks() const { return Chunks ? Chunks : scratch_.key_width / kLanes; }
     int value_chunks() const { return Chunks ? Chunks : scratch_.value_width / kLanes; }
     uint16_t& seen(int q, int64_t block) const {
-        return scratch_.seen[q * scratch_.blocks + block];
+        return scratch_.seen[block * task_.query_count + q];
     }
     float* scores(int q, int64_t block) const {
         return scratch_.scores + (q * scratch_.blocks + block) * kLanes;
@@ -132,6 +137,10 @@ class Attention {
         const uint16_t* row = task_.queries[q].mask;
         if (!row) return splat(0.0f);
         return load_first_halves(row + block * kLanes, task_.columns - block * kLanes);
+    }
+    static size_t row_bytes(const CacheView& cache) {
+        return cache.type == ggml::Type::F16 ? cache.head_size * sizeof(uint16_t)
+                                             : cache.head_size / 32 * sizeof(Q8Block);
     }
     static Floats load(const CacheView& cache, const char* row, int chunk) {
         return Chunks ? load_halves(row + chunk * sizeof(Halves)) : load_chunk(cache, row, chunk);
@@ -172,35 +181,46 @@ class Attention {
     // Goes through the cache once, in its own order: a block of cells at a time, head by head.
     template <class Visit>
     ALWAYS_INLINE void sweep(const CacheView& cache, Visit visit) {
-        const size_t row_bytes = Chunks ? Chunks * sizeof(Halves)
-                                 : cache.type == ggml::Type::F16
-                                     ? cache.head_size * sizeof(uint16_t)
-                                     : cache.head_size / 32 * sizeof(Q8Block);
+        const int64_t first_head = task_.queries[0].kv_head;
+        const int64_t heads = task_.queries[task_.query_count - 1].kv_head + 1 - first_head;
+        const size_t band_bytes = (heads - 1) * cache.head_stride + row_bytes(cache);
+        const int lanes_ahead = (kLanes - 1) / heads + 1;
+        const char* cells[kLanes];
+        const char* next_cells[kLanes];
+        uint32_t next = find_cells(cache, 0, next_cells);
         for (int64_t block = 0; block < scratch_.blocks; ++block) {
+            const uint32_t wanted = next;
+            std::memcpy(cells, next_cells, sizeof cells);
+            uint32_t unfetched = next = find_cells(cache, block + 1, next_cells);
+            if (!wanted) continue;
             for (int first = 0, last = 0; first < task_.query_count; first = last) {
                 const int64_t head = task_.queries[first].kv_head;
                 while (last < task_.query_count && task_.queries[last].kv_head == head) ++last;
-                const auto row_at = [&](int64_t column) ALWAYS_INLINE {
-                    const int64_t cell = task_.cells ? task_.cells[column] : column;
-                    return cache.data + cell * cache.cell_stride + head * cache.head_stride;
-                };
-                if (const int64_t ahead = block + kBlocksAhead; ahead < scratch_.blocks) {
-                    each_bit(seen_by_any(first, last, ahead), [&](int lane) ALWAYS_INLINE {
-                        const char* row = row_at(ahead * kLanes + lane);
-                        for (size_t i = 0; i < row_bytes; i += kCacheLine) prefetch(row + i);
-                    });
+                // A cell's heads lie side by side, and memory is fastest when read in runs.
+                for (int i = 0; i < lanes_ahead && unfetched; ++i, unfetched &= unfetched - 1) {
+                    const char* band =
+                        next_cells[__builtin_ctz(unfetched)] + first_head * cache.head_stride;
+                    for (size_t at = 0; at < band_bytes; at += kCacheLine) prefetch(band + at);
                 }
-                const uint32_t wanted = seen_by_any(first, last, block);
-                if (!wanted) continue;
-                // A column that nobody sees may have no cell, so it stands in for one that has.
-                const char* rows[kLanes];
-                for (int lane = 0; lane < kLanes; ++lane) {
-                    rows[lane] = row_at(block * kLanes +
-                                        (wanted >> lane & 1 ? lane : __builtin_ctz(wanted)));
+                if (const uint32_t seen = seen_by_any(first, last, block)) {
+                    visit(first, last, block, seen, Rows{cells, head * cache.head_stride});
                 }
-                visit(first, last, block, wanted, static_cast<Rows>(rows));
             }
         }
+    }
+
+    // Returns the columns of a block that any query sees. The others may have no cell, so they
+    // stand in for one that has.
+    uint32_t find_cells(const CacheView& cache, int64_t block, const char* (&cells)[kLanes]) const {
+        const uint32_t wanted =
+            block < scratch_.blocks ? seen_by_any(0, task_.query_count, block) : 0;
+        for (int lane = 0; wanted && lane < kLanes; ++lane) {
+            const int64_t column =
+                block * kLanes + (wanted >> lane & 1 ? lane : __builtin_ctz(wanted));
+            cells[lane] =
+                cache.data + (task_.cells ? task_.cells[column] : column) * cache.cell_stride;
+        }
+        return wanted;
     }
 
     ALWAYS_INLINE void score_block(int first, int last, int64_t block, uint32_t, Rows rows) {
