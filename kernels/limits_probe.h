@@ -23,8 +23,11 @@ int32_t read_memory(const char* data, size_t bytes, int streams) {
 
 int32_t multiply_bytes(int64_t multiply_adds) {
     constexpr int kChains = kTileTokens + kTileTokens / 2;  // enough to hide the latency
+    // Lanes that start alike would be computed once, where a vector takes several registers.
+    int32_t starts[kLanes + kChains];
+    for (int i = 0; i < kLanes + kChains; ++i) starts[i] = i * i * i;
     Ints sums[kChains];
-    unroll<kChains>([&](int i) ALWAYS_INLINE { sums[i] = splat(i); });
+    unroll<kChains>([&](int i) ALWAYS_INLINE { sums[i] = load_ints(starts + i); });
     const Ints quad = splat(static_cast<int32_t>(multiply_adds));
     for (int64_t done = 0; done < multiply_adds; done += kChains * kLanes * 4) {
         unroll<kChains>([&](int i) ALWAYS_INLINE { sums[i] = dot_bytes(sums[i], sums[i], quad); });

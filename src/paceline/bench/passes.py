@@ -96,6 +96,8 @@ def _measure(
     for _ in range(rounds):
         reads.append([probe.bytes_per_second(streams) for streams in _STREAMS])
         multiplies.append(probe.multiply_adds_per_second())
+        for context in contexts:  # the first pass after a pause finds its pages cold
+            _time_pass(context, depth, 1)
         for size in sizes:
             times[size].append([_time_pass(context, depth, size) for context in contexts])
     bandwidth = float(np.median(reads, axis=0).max())
