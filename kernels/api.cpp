@@ -33,7 +33,7 @@ EXPORT const char* paceline_bind(ggml::SymbolLookup lookup) { return ggml::bind(
 EXPORT const Variant* paceline_variant(const char* name) { return find_variant(name); }
 EXPORT bool paceline_has_product(ggml::Type type) { return find_layout(type) != nullptr; }
 
-EXPORT PanelStore* paceline_store_new() { return new PanelStore; }
+EXPORT PanelStore* paceline_store_new(bool coarse) { return new PanelStore(coarse); }
 EXPORT void paceline_store_free(PanelStore* store) { delete store; }
 
 EXPORT Hook* paceline_hook_new(const Variant* variant, PanelStore* store) {

@@ -87,7 +87,7 @@ struct Layout {
     void (*pack)(const char* source, size_t row_bytes, int rows, int64_t columns, char* panel);
 };
 
-// Null for a type without a kernel.
-const Layout* find_layout(ggml::Type type);
+// Null for a type without a kernel. A coarse layout rounds Q8_0 to Q5_0, which is for draft models.
+const Layout* find_layout(ggml::Type type, bool coarse = false);
 
 }  // namespace paceline

@@ -55,7 +55,7 @@ std::string Hook::take_product(ggml::Tensor& node) {
     if (!ggml::is_weight(weights) || !has_float_rows(*node.src[1]) || !has_float_rows(node)) {
         return std::string("there is no kernel for the product '") + node.name + "'";
     }
-    const Layout* layout = find_layout(weights.type);
+    const Layout* layout = find_layout(weights.type, store_.coarse);
     if (!layout) {
         return std::string("there is no kernel for ") + ggml::type_name(weights.type) + " weights";
     }

@@ -105,6 +105,37 @@ void pack(const char* source, size_t row_bytes, int rows, int64_t columns, char*
     }
 }
 
+using Fine = Symmetric<ggml::Type::Q8_0, 8>;
+using Coarse = Symmetric<ggml::Type::Q5_0, 5>;
+
+uint16_t twice(uint16_t half) {
+    constexpr uint16_t kExponent = 0x7c00, kExponentUnit = 0x0400;
+    return half + (half & kExponent ? kExponentUnit : half & (kExponentUnit - 1));
+}
+
+void coarsen_lane(Coarse& block, int lane, const char* source) {
+    const auto* codes = reinterpret_cast<const int8_t*>(source + 2);
+    // Five bits reach -16 but only 15, so the largest weight goes on the negative side.
+    const auto [least, most] = std::minmax_element(codes, codes + Fine::kValues);
+    const int sign = *most > -*least ? -1 : 1;
+    block.scale[lane] = twice(twice(twice(read<uint16_t>(source)))) ^ (sign < 0 ? 0x8000 : 0);
+    char rounded[Fine::kValues];
+    for (int i = 0; i < Fine::kValues; ++i) {
+        // Ties go to the even side, or every weight would drift the same way.
+        const int code = sign * codes[i] + 128;
+        rounded[i] = std::min(31, (code + 3 + code / 8 % 2) / 8);
+    }
+    pack_codes(block.codes, lane, [&](int q) { return read<uint32_t>(rounded + 4 * q); });
+}
+
+void pack_coarsely(const char* source, size_t row_bytes, int rows, int64_t columns, char* panel) {
+    for (int64_t i = 0; i < columns / Fine::kValues; ++i, source += sizeof(Fine) / kLanes) {
+        for (int lane = 0; lane < rows; ++lane) {
+            coarsen_lane(reinterpret_cast<Coarse*>(panel)[i], lane, source + lane * row_bytes);
+        }
+    }
+}
+
 template <class... Block>
 const Layout* find_among(FormatList<Block...>, ggml::Type type) {
     static constexpr Layout layouts[] = {
@@ -117,6 +148,9 @@ const Layout* find_among(FormatList<Block...>, ggml::Type type) {
 
 }  // namespace
 
-const Layout* find_layout(ggml::Type type) { return find_among(Formats{}, type); }
+const Layout* find_layout(ggml::Type type, bool coarse) {
+    static constexpr Layout kCoarse{Coarse::kType, Coarse::kValues, sizeof(Coarse), pack_coarsely};
+    return coarse && type == Fine::kType ? &kCoarse : find_among(Formats{}, type);
+}
 
 }  // namespace paceline

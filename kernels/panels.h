@@ -19,6 +19,7 @@ class Panels {
     const int64_t count;
     const size_t panel_bytes;
 
+    ggml::Type type() const { return layout_.type; }
     const char* panel(int64_t index) const { return data_ + index * panel_bytes; }
 
     bool packed() const { return packed_; }
@@ -39,9 +40,11 @@ class Panels {
 // model's tensors, which the next model may be given again.
 class PanelStore {
   public:
-    PanelStore() = default;
+    explicit PanelStore(bool coarse) : coarse(coarse) {}
     PanelStore(const PanelStore&) = delete;
     ~PanelStore();
+
+    const bool coarse;  // see `find_layout`
 
     // Makes room on first sight of a tensor; throws std::bad_alloc if there is none.
     Panels& find_or_add(const ggml::Tensor& weight, const Layout& layout);

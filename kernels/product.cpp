@@ -85,13 +85,13 @@ struct Plan {
 }  // namespace
 
 size_t activation_bytes(const ggml::Tensor& node, const Panels& panels, const Variant& variant) {
-    const size_t block_bytes = variant.product(node.src[0]->type)->activation_bytes;
+    const size_t block_bytes = variant.product(panels.type())->activation_bytes;
     return node.ne[1] * node.ne[2] * node.ne[3] * panels.blocks * block_bytes;
 }
 
 void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& variant,
                      char* activations, Team& team, Worker worker) {
-    const ProductKernel& kernel = *variant.product(node.src[0]->type);
+    const ProductKernel& kernel = *variant.product(panels.type());
     const size_t token_bytes = panels.blocks * kernel.activation_bytes;
     const int64_t sweep_tiles =
         std::max<size_t>(2, kSweepBytes / token_bytes / variant.tile_tokens);

@@ -1,4 +1,5 @@
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from paceline import LLM, Draft, Drafter, DrafterError, Guess, OptionError, Verdict
 from paceline.drafting.lookup import Lookup
 from paceline.drafting.recycle import Recycle
+from paceline.native.kernels import Kernels
 from support.scripted import outcome, plain
 from support.tiny_models import BOS, FAVOURITES, VOCABULARY_SIZE
 
@@ -84,6 +86,18 @@ def test_a_draft_model_with_a_short_context_keeps_drafting(tiny, draft, load):
         stats = check(llm, max_tokens=600)
         assert stats.drafts >= stats.decode_steps - 2
         assert check(llm, [*PROMPT, *FAVOURITES] * 60).draft_accepted_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("width", "load", "is_coarse"), [(256, {}, True), (256, FIXED, False), (64, {}, False)]
+)
+def test_only_a_much_smaller_draft_model_is_rounded(tiny, monkeypatch, width, load, is_coarse):
+    spy = Mock(wraps=Kernels)
+    monkeypatch.setattr("paceline.native.model.Kernels", spy)
+    target, draft = (tiny(width=each, weight_type="Q8_0") for each in (width, 64))
+    with LLM(target, spec_draft_model=draft, **load) as llm:
+        assert [call.kwargs["coarse"] for call in spy.call_args_list] == [False, is_coarse]
+        check(llm)
 
 
 def test_a_request_leaves_nothing_behind_that_changes_the_next_ones_drafts(tiny):

@@ -110,3 +110,17 @@ def test_a_stack_of_matrices_is_broadcast(fastest):
     for index in range(4):
         alone = multiply(matrix(weights, index // 2), inputs[index], fastest)
         assert alone.tobytes() == result[index].tobytes()
+
+
+@pytest.mark.parametrize("magnitude", [1.0, 3e-3, 1e-4])  # the small ones have subnormal scales
+def test_coarse_panels_round_8_bits_to_the_nearest_of_5(magnitude, fastest):
+    weights = Stored.of(magnitude * np.random.default_rng(0).normal(size=(ROWS, 256)), "Q8_0")
+    operands = [weights, Stored.of(np.eye(256))]
+    rounded = graphs.compute(graphs.mul_mat, operands, (256, ROWS), *fastest, coarse=True).T
+    blocks = weights.values.reshape(ROWS, -1, 32)
+    steps = 8 / 127 * np.abs(blocks).max(axis=-1, keepdims=True)
+    errors = (rounded.reshape(blocks.shape) - blocks) / steps
+    is_clipped = np.abs(blocks / steps) > 15.4
+    assert 0.49 < np.abs(errors[~is_clipped]).max() < 0.51
+    assert np.abs(errors).max() < 0.9
+    assert abs((errors * np.sign(blocks)).mean()) < 0.02

@@ -65,7 +65,7 @@ class Stored:
         return quants.dequantize(self.data, self.type).astype(np.float64)
 
 
-def compute(build, inputs, shape, library, instruction_set, threads=2):
+def compute(build, inputs, shape, library, instruction_set, threads=2, coarse=False):
     """The result of `build(context, *tensors)`. No instruction set means ggml's own kernel."""
     context, backend = _init(_InitParams(1 << 20, None, True)), _cpu()
     tensors = [
@@ -83,7 +83,7 @@ def compute(build, inputs, shape, library, instruction_set, threads=2):
     result = np.full(shape, np.nan, np.float32)
     _write(node, result.ctypes.data, 0, result.nbytes)
 
-    kernels = instruction_set and Kernels(instruction_set, library)
+    kernels = instruction_set and Kernels(instruction_set, library, coarse=coarse)
     if kernels:
         hook = Hook(kernels)
         hook.callback(node, True, hook.handle)

@@ -141,11 +141,17 @@ def _find_draft(options: LoadOptions) -> ModelFiles:
 
 
 def _open(
-    files: ModelFiles, options: LoadOptions, outputs: int, reserved: int, resources: ExitStack
+    files: ModelFiles,
+    options: LoadOptions,
+    outputs: int,
+    reserved: int,
+    resources: ExitStack,
+    *,
+    coarse: bool = False,
 ) -> tuple[Context, int]:
     rehearse(files, options)
     plan = fit(files, options, outputs, reserved)
-    model = Model(files, options, plan.kernels)
+    model = Model(files, options, plan.kernels, coarse=coarse)
     resources.callback(model.close)
     context = Context(model, options, plan.cells, outputs)
     resources.callback(context.close)
@@ -177,8 +183,11 @@ def _open_draft_model(
     defaults = {name: LoadOptions.model_fields[name].default for name in _TARGET_ONLY}
     sizes = {"ctx_size": window * target.sequences, "parallel": target.sequences}
     options = options.model_copy(update=defaults | sizes)
+    # Rounding adds little to a much smaller model's errors. Fixed chains stay llama.cpp's.
+    parameters = sum(tensor.elements for tensor in files.tensors)
+    coarse = options.spec_adaptive and 2 * parameters < target.model.parameters
     with ExitStack() as own:
-        context, _ = _open(files, options, target.sequences, 0, own)
+        context, _ = _open(files, options, target.sequences, 0, own, coarse=coarse)
         model = context.model
         if model.has_encoder or target.model.has_encoder:
             raise DrafterError("An encoder-decoder model cannot have or be a draft model.")

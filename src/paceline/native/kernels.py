@@ -18,7 +18,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bind": (c_char_p, _Lookup),
     "variant": (c_void_p, c_char_p),
     "has_product": (c_bool, c_int32),
-    "store_new": (c_void_p,),
+    "store_new": (c_void_p, c_bool),
     "store_free": (None, c_void_p),
     "hook_new": (c_void_p, c_void_p, c_void_p),
     "hook_free": (None, c_void_p),
@@ -64,13 +64,18 @@ def kernel_library() -> KernelLibrary:
 
 
 class Kernels:
-    """One model's repacked weights. Close it with that model, after its hooks."""
+    """One model's repacked weights. Close it with that model, after its hooks.
 
-    def __init__(self, instruction_set: str, library: KernelLibrary | None = None) -> None:
+    `coarse` rounds 8-bit weights to 5 bits as they are repacked.
+    """
+
+    def __init__(
+        self, instruction_set: str, library: KernelLibrary | None = None, *, coarse: bool = False
+    ) -> None:
         self.library = library or kernel_library()
         self.variant = self.library.variant(instruction_set)
         assert self.variant, f"this CPU has no {instruction_set}"
-        self.store = self.library.c.paceline_store_new()
+        self.store = self.library.c.paceline_store_new(coarse)
 
     def close(self) -> None:
         self.library.c.paceline_store_free(self.store)

@@ -25,11 +25,18 @@ class Model:
     """Weights, vocabulary and metadata. Close its contexts before it.
 
     `kernels` is an instruction set or "stock". A simulated model reads no weights and allocates
-    nothing; it serves to learn what the real one would need.
+    nothing; it serves to learn what the real one would need. A coarse one trades a little accuracy
+    for speed, as only a draft model may.
     """
 
     def __init__(
-        self, files: ModelFiles, options: LoadOptions, kernels: str, *, simulate: bool = False
+        self,
+        files: ModelFiles,
+        options: LoadOptions,
+        kernels: str,
+        *,
+        simulate: bool = False,
+        coarse: bool = False,
     ) -> None:
         if options.numa:
             _init_numa(options.numa)
@@ -44,7 +51,7 @@ class Model:
 
         self.files = files
         self.kernels_name = kernels
-        self.kernels = None if kernels == "stock" or simulate else Kernels(kernels)
+        self.kernels = None if kernels == "stock" or simulate else Kernels(kernels, coarse=coarse)
         self.on_gpu = uses_gpu(options)
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
         self.parameters: int = llama.llama_model_n_params(self.handle)
