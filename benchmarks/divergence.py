@@ -2,7 +2,7 @@
 
     python -m benchmarks.divergence [REPOSITORY] [--quant Q4_K_M]
 
-The text is the F16 model's own sampled replies to the bundled benchmark prompts, and every reply
+The text is the F16 model's own sampled replies to the short bundled prompts, and every reply
 token counts. The reference runs on the stock kernels, so that it favours neither side.
 """
 
@@ -18,12 +18,13 @@ from paceline.engine.compute_thread import compute_thread
 from paceline.native.context import Span
 from paceline.options import LoadOptions
 
-REPLY_TOKENS = 64
+REPLY_TOKENS, PROMPT_CHARACTERS = 96, 200
 
 
 def sample_texts(model: str) -> list[tuple[list[int], list[int]]]:
     with LLM(model, ctx_size=4096, parallel=10, spec_type="none") as llm:
-        turns = [[{"role": "user", "content": task.prompt}] for task in bundled_tasks()]
+        short = [task.prompt for task in bundled_tasks() if len(task.prompt) < PROMPT_CHARACTERS]
+        turns = [[{"role": "user", "content": prompt}] for prompt in short]
         prompts = [llm.tokenize(llm.apply_template(turn)) for turn in turns]
         replies = llm.generate_many(prompts, max_tokens=REPLY_TOKENS, seed=1)
     return [(prompt, reply.token_ids) for prompt, reply in zip(prompts, replies, strict=True)]

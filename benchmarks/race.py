@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from benchmarks.heats import Heat, Journal, rate
 from benchmarks.llama_server import Server
@@ -23,17 +24,27 @@ from paceline.bench.contenders import Contender, Local, Peer
 from paceline.bench.prompts import bundled_tasks, parse_tasks
 from paceline.cli.text import decode_text
 from paceline.models import resolve_model
+from scripts.host import say
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS, CONTEXT = 2, 4608
+ATTENTION_SETTINGS = ("-fa on", "-fa off")
 DRAFT_SETTINGS = ((2, 0), (4, 0.6), (8, 0.8))  # n-max and p-min
 NGRAM_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
-SWEEP_TOKENS, SWEEP_CHARACTERS = 32, 800
+SWEEP_TOKENS, SWEEP_CHARACTERS, SWEEP_CONTEXT = 32, 400, 512
 LONG_CHARACTERS = 17_000  # about 4,000 tokens
 
 Row = tuple[str, str, str, float]
 """What was measured, our figure, the other figure, and their ratio."""
+
+
+class Best(NamedTuple):
+    """The peer's fastest flags: without speculation, with a draft model, and of all."""
+
+    plain: str
+    drafting: str
+    overall: str
 
 
 class Useless(Drafter):
@@ -46,14 +57,14 @@ def ours(resources: ExitStack, quant: str = "Q4_K_M", **options: object) -> LLM:
     return resources.enter_context(llm)
 
 
-def start_server(setting: str, quant: str = "Q4_K_M") -> Server:
+def start_server(setting: str, quant: str = "Q4_K_M", ctx_size: int = CONTEXT) -> Server:
     flags = [str(resolve_model(DRAFT)) if word == "DRAFT" else word for word in setting.split()]
-    return Server(resolve_model(f"{TARGET}:{quant}"), flags, THREADS, CONTEXT)
+    return Server(resolve_model(f"{TARGET}:{quant}"), flags, THREADS, ctx_size)
 
 
-def peers(resources: ExitStack, *settings: str, quant: str = "Q4_K_M") -> dict[str, Contender]:
+def peers(resources: ExitStack, *settings: str, **options: Any) -> dict[str, Contender]:
     return {
-        setting: Peer(resources.enter_context(closing(start_server(setting, quant))).url)
+        setting: Peer(resources.enter_context(closing(start_server(setting, **options))).url)
         for setting in dict.fromkeys(settings)
     }
 
@@ -76,73 +87,71 @@ class Race:
         sixth = len(prompts) // 6
         self._tuning = [prompt[:SWEEP_CHARACTERS] for prompt in prompts[::sixth][:6]]
         self._reported = [prompts[k * sixth + sixth * i // 3] for i in (1, 2) for k in range(6)]
-        self._short = [task.prompt for task in bundled_tasks() if len(task.prompt) < 200]
-        self._short += sorted(self._reported, key=len)[:6]
+        self._short = sorted(self._reported, key=len)[:8]
         self._long = "\n\n".join(sorted(prompts, key=len, reverse=True))[:LONG_CHARACTERS]
 
-    def _sweep(self, title: str, settings: Sequence[str], quant: str) -> dict[str, float]:
+    def _sweep(self, title: str, settings: Sequence[str]) -> list[str]:
+        """The settings, fastest first."""
         heats = self._journal.heats(
-            f"sweep of {title} at {quant}",
-            lambda resources: peers(resources, *settings, quant=quant),
+            f"sweep of {title}",
+            lambda resources: peers(resources, *settings, ctx_size=SWEEP_CONTEXT),
             singly(self._tuning),
             max_tokens=SWEEP_TOKENS,
             temperature=0,
         )
-        return {setting: rate(heats, setting) for setting in settings}
-
-    def _best_settings(self, quant: str) -> tuple[str, str]:
-        """The peer's best plain setting, and its best of all. Few servers fit in memory at once,
-        so each round has the plain one as its yardstick."""
-        rates = self._sweep("attention", ["-fa on", "-fa off"], quant)
-        plain = max(rates, key=rates.__getitem__)
-        drafting = f"{plain} --spec-type draft-simple -md DRAFT --spec-draft-n-max"
-        rounds = {"drafts": [f"{drafting} {n} --spec-draft-p-min {p}" for n, p in DRAFT_SETTINGS]}
-        if quant == "Q4_K_M":
-            rounds["n-grams"] = [f"{plain} --spec-type {kind}" for kind in NGRAM_KINDS]
-        gains = {}
-        for title, settings in rounds.items():
-            rates = self._sweep(title, [plain, *settings], quant)
-            gains |= {setting: each / rates[plain] for setting, each in rates.items()}
-        return plain, max(gains, key=gains.__getitem__)
+        ranking = sorted(settings, key=lambda setting: -rate(heats, setting))
+        for setting in ranking:
+            say(f"{rate(heats, setting):.2f} tokens a second with {setting}")
+        return ranking
 
     @cached_property
-    def _best(self) -> tuple[str, str]:
-        return self._best_settings("Q4_K_M")
+    def _best(self) -> Best:
+        plain = self._sweep("attention", ATTENTION_SETTINGS)[0]
+        drafting = f"{plain} --spec-type draft-simple -md DRAFT --spec-draft-n-max"
+        drafts = [f"{drafting} {n} --spec-draft-p-min {p}" for n, p in DRAFT_SETTINGS]
+        ngrams = [f"{plain} --spec-type {kind}" for kind in NGRAM_KINDS]
+        ranking = self._sweep("speculation", [plain, *drafts, *ngrams])
+        return Best(plain, min(drafts, key=ranking.index), ranking[0])
 
     def _decode(
-        self, label: str, quant: str, temperature: float, prompts: int, tokens: int
+        self,
+        label: str,
+        prompts: Sequence[str],
+        settings: Sequence[str],
+        quant: str = "Q4_K_M",
+        **request: float,
     ) -> Iterator[Row]:
-        best = self._best_settings(quant)[1]
-
         def enter(resources: ExitStack) -> dict[str, Contender]:
             llm = ours(resources, quant)
             return {
-                "plain": Local(llm, spec_n_max=0),
-                "alone": Local(llm),
+                # These two read a prompt once between them, which no decode time includes.
+                "plain": Local(llm, spec_n_max=0, cache_prompt=True),
+                "alone": Local(llm, cache_prompt=True),
                 "drafted": Local(ours(resources, quant, spec_draft_model=DRAFT)),
-                **peers(resources, best, quant=quant),
+                **peers(resources, *settings, quant=quant),
             }
 
-        groups = singly(self._reported[:prompts])
-        heats = self._journal.heats(
-            f"decode{label}", enter, groups, max_tokens=tokens, temperature=temperature
-        )
+        heats = self._journal.heats(f"decode{label}", enter, singly(prompts), **request)
         for heat in heats:
             assert heat["plain"]["text"] == heat["alone"]["text"] == heat["drafted"]["text"]
-        yield row(f"Decode, draft model{label}", heats, "drafted", best)
-        yield row(f"Decode, no draft model{label}", heats, "alone", best)
+        yield row(f"Decode, draft model{label}", heats, "drafted", *settings)
+        yield row(f"Decode, no draft model{label}", heats, "alone", *settings)
         yield row(f"Decode, draft model, against plain{label}", heats, "drafted", "plain")
         if not label:
             yield row("Decode, no draft model, against plain", heats, "alone", "plain")
 
     def decode(self) -> Iterator[Row]:
-        return self._decode("", "Q4_K_M", 0, prompts=12, tokens=256)
+        return self._decode("", self._reported, [self._best.overall], max_tokens=256, temperature=0)
+
+    # Whether the peer's drafts pay changes with the temperature and the type, so both run.
 
     def sampled(self) -> Iterator[Row]:
-        return self._decode(", temperature 0.8", "Q4_K_M", 0.8, prompts=6, tokens=96)
+        label, prompts = ", temperature 0.8", self._short[1::2]
+        return self._decode(label, prompts, self._best[:2], max_tokens=64, temperature=0.8)
 
     def eight_bits(self) -> Iterator[Row]:
-        return self._decode(", Q8_0", "Q8_0", 0, prompts=6, tokens=96)
+        prompts = self._short[1::2]
+        return self._decode(", Q8_0", prompts, self._best[:2], "Q8_0", max_tokens=64, temperature=0)
 
     def editing(self) -> Iterator[Row]:
         def enter(resources: ExitStack) -> dict[str, Contender]:
@@ -166,22 +175,25 @@ class Race:
 
         return self._journal.heats(title, enter, groups, max_tokens=tokens, temperature=0)
 
+    def _longest_prompt(self) -> list[Heat]:
+        return self._against("reading", ATTENTION_SETTINGS, [[max(self._reported, key=len)]], 16)
+
     def reading(self) -> Iterator[Row]:
-        settings = ["-fa on", "-fa off"]
-        heats = self._against("reading", settings, singly(sorted(self._reported, key=len)[-2:]), 1)
-        yield row("Prompt reading", heats, "ours", *settings, kind="prompt")
+        heats = self._longest_prompt()
+        yield row("Prompt reading", heats, "ours", *ATTENTION_SETTINGS, kind="prompt")
 
     def concurrent(self) -> Iterator[Row]:
-        settings = ["-fa on", "-fa off", self._best[1]]
-        heats = self._against("concurrent", settings, [self._short[:4], self._short[4:8]], 64)
+        settings = [self._best.plain, self._best.overall]
+        heats = self._against("concurrent", settings, [self._short[::2]], 96)
         yield row("Four concurrent requests, total", heats, "ours", *settings, kind="total")
 
     def long(self) -> Iterator[Row]:
-        settings = ["-fa on", "-fa off", self._best[1]]
-        heats = self._against(
-            "long", settings, [[f"{self._long}\n\nRetell all this at length."]], 96
-        )
-        yield row(f"Decode at {heats[0]['ours']['prompt_tokens']} tokens", heats, "ours", *settings)
+        # The peer takes minutes over this prompt, so its attention is chosen on a shorter one.
+        attention = max(ATTENTION_SETTINGS, key=partial(rate, self._longest_prompt()))
+        setting = self._best.overall.replace(self._best.plain, attention)
+        prompt = f"{self._long}\n\nRetell all this at length."
+        heats = self._against("long", [setting], [[prompt]], 96)
+        yield row(f"Decode at {heats[0]['ours']['prompt_tokens']} tokens", heats, "ours", setting)
 
     def worst(self) -> Iterator[Row]:
         drafted = {"spec_draft_model": DRAFT}
@@ -198,8 +210,8 @@ class Race:
             return {"plain": Local(llm, spec_n_max=0), "default": Local(llm)}
 
         for title, (options, width, temperature) in cases.items():
-            # A number in front keeps a repeated prompt from being answered out of memory.
-            prompts = [f"{i + 1}. {self._short[i % len(self._short)]}" for i in range(3 * width)]
+            # Each is new to the drafters, which would remember an answer.
+            prompts = [f"Tell me about the year {1500 + 19 * i}." for i in range(3 * width)]
             groups = [prompts[i : i + width] for i in range(0, len(prompts), width)]
             settings = {"max_tokens": 64 if width == 1 else 32, "temperature": temperature}
             heats = self._journal.heats(title, partial(enter, options), groups, **settings)
@@ -207,7 +219,7 @@ class Race:
             yield sorted(rows, key=lambda each: each[-1])[1]
 
     def start(self) -> Iterator[Row]:
-        setting = f"{self._best[0]} --spec-type draft-simple -md DRAFT"
+        setting = self._best.drafting
         pairs = [
             self._journal.remember(f"start: {i + 1}", lambda: [_start_ours(), _start_peer(setting)])
             for i in range(3)
@@ -225,20 +237,9 @@ def _peak_mib(pid: int) -> float:
 
 
 def _start_ours() -> tuple[float, float]:
-    flags = [
-        f"{TARGET}:Q4_K_M",
-        "Hello",
-        "-md",
-        DRAFT,
-        "-t",
-        THREADS,
-        "-c",
-        CONTEXT,
-        "-lv",
-        1,
-        "--ignore-eos",
-    ]
-    command = [sys.executable, "-m", "paceline", "run", *map(str, flags)]
+    model, draft = resolve_model(f"{TARGET}:Q4_K_M"), resolve_model(DRAFT)
+    flags = f"-p Hello -t {THREADS} -c {CONTEXT} -lv 1 --ignore-eos".split()
+    command = [sys.executable, "-m", "paceline", "run", model, "-md", draft, *flags]
     started = time.perf_counter()
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
         process.stdout.read(1)
