@@ -8,7 +8,7 @@ from paceline.options import LoadOptions, RequestOptions
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["python.md", "speculation.md"])
+@pytest.mark.parametrize("page", ["../README.md", "python.md", "speculation.md"])
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert examples
