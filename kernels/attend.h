@@ -139,6 +139,7 @@ class Attention {
         return load_first_halves(row + block * kLanes, task_.columns - block * kLanes);
     }
     static size_t row_bytes(const CacheView& cache) {
+        if (Chunks) return Chunks * sizeof(Halves);
         return cache.type == ggml::Type::F16 ? cache.head_size * sizeof(uint16_t)
                                              : cache.head_size / 32 * sizeof(Q8Block);
     }
@@ -183,7 +184,6 @@ class Attention {
     ALWAYS_INLINE void sweep(const CacheView& cache, Visit visit) {
         const int64_t first_head = task_.queries[0].kv_head;
         const int64_t heads = task_.queries[task_.query_count - 1].kv_head + 1 - first_head;
-        const size_t band_bytes = (heads - 1) * cache.head_stride + row_bytes(cache);
         const int lanes_ahead = (kLanes - 1) / heads + 1;
         const char* cells[kLanes];
         const char* next_cells[kLanes];
@@ -196,16 +196,22 @@ class Attention {
             for (int first = 0, last = 0; first < task_.query_count; first = last) {
                 const int64_t head = task_.queries[first].kv_head;
                 while (last < task_.query_count && task_.queries[last].kv_head == head) ++last;
-                // A cell's heads lie side by side, and memory is fastest when read in runs.
+                // A cell's heads mostly lie side by side, and memory is fastest when read in runs.
                 for (int i = 0; i < lanes_ahead && unfetched; ++i, unfetched &= unfetched - 1) {
-                    const char* band =
-                        next_cells[__builtin_ctz(unfetched)] + first_head * cache.head_stride;
-                    for (size_t at = 0; at < band_bytes; at += kCacheLine) prefetch(band + at);
+                    prefetch_heads(cache, next_cells[__builtin_ctz(unfetched)], first_head, heads);
                 }
                 if (const uint32_t seen = seen_by_any(first, last, block)) {
                     visit(first, last, block, seen, Rows{cells, head * cache.head_stride});
                 }
             }
+        }
+    }
+
+    ALWAYS_INLINE static void prefetch_heads(const CacheView& cache, const char* cell,
+                                             int64_t first, int64_t count) {
+        for (int64_t head = first; head < first + count; ++head) {
+            const char* row = cell + head * cache.head_stride;
+            for (size_t i = 0; i < row_bytes(cache); i += kCacheLine) prefetch(row + i);
         }
     }
 
