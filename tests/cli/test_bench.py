@@ -11,7 +11,6 @@ from paceline.bench.prompts import Task, bundled_tasks, parse_tasks
 from paceline.bench.report import advise
 from paceline.bench.workloads import Score
 from paceline.cli.main import cli
-from paceline.options import LoadOptions
 
 
 def bench(*arguments):
@@ -100,8 +99,28 @@ def test_the_tables_end_with_a_command(tiny):
 def test_advice_follows_the_figures(alone, helped, flags):
     speedups = {"speculative": alone, "draft model": helped}
     scores = [Score("all", name, 0, each, 0, 0, 1, 1, [], {}) for name, each in speedups.items()]
-    advice = advise(LoadOptions.parse({"model": "$m", "model_draft": "a b;c"}), scores)
+    advice = advise({"model": "$m", "spec_draft_model": "a b;c"}, scores)
     assert shlex.split(advice.splitlines()[-1]) == ["paceline", "run", "$m", *flags]
+
+
+def test_the_advised_command_runs_with_the_options_that_were_measured(tiny):
+    flags = ["--threads", "1", "--no-warmup", "--spec-type", "none"]
+    printed = bench(tiny(), *flags, "--hf-token", "secret", "-n", 4, "--only", "workloads")
+    verdict, command = printed.splitlines()[-2:]
+    assert "only plain decoding was measured" in verdict
+    assert sorted(shlex.split(command)[3:]) == sorted(flags)
+    run = CliRunner().invoke(cli, [*shlex.split(command)[1:], "-p", "the cat", "-n", "2"])
+    assert run.exit_code == 0
+
+
+def test_passes_stay_within_the_training_context(tiny):
+    flags = ["--only", "passes", "--rounds", 1, "--depth", 1000, "--json"]
+    assert json.loads(bench(tiny(context_length=256), *flags))["passes"]["depth"] == 128
+
+
+def test_a_plot_of_nothing_is_refused(tiny, tmp_path):
+    with pytest.raises(OptionError, match="nothing was measured"):
+        bench(tiny("mamba"), "--only", "passes", "--plot", tmp_path / "plot.png")
 
 
 def test_spec_bench_lines():

@@ -139,6 +139,14 @@ def test_it_backs_off_where_drafting_does_not_pay(pass_cost, drafter, requests):
     assert Machine(pass_cost, Simulated(*drafter)).speedup(requests) > 0.95
 
 
+@pytest.mark.parametrize("requests", [1, 2])
+def test_a_least_length_does_not_keep_it_from_starting(requests):
+    machine = Machine(memory_bound, Simulated("a", 0.9))
+    machine.bounds = machine.bounds._replace(n_min=3)
+    assert machine.speedup(requests) > 2
+    assert not {1, 2} & set(machine.drafted)
+
+
 def test_drafts_shrink_as_concurrency_grows():
     lengths = []
     for requests in (1, 3, 12):

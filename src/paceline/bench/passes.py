@@ -62,7 +62,11 @@ def measure_passes(
     )
     stock = plain.model_copy(update={"kernels": "stock"})
     with ExitStack() as resources:
-        contexts = [load(contender, (), resources).context for contender in (plain, stock)]
+        loaded = [load(contender, (), resources) for contender in (plain, stock)]
+        contexts, ctx_size = [each.context for each in loaded], loaded[0].ctx_size
+        # Past its training context, a model with learnt positions aborts.
+        sizes = [size for size in sizes if size <= ctx_size]
+        depth = min(depth, ctx_size - max(sizes))
         if options.flash_attn == "auto" and options.cache_type_v == "f16":
             unfused = stock.model_copy(update={"flash_attn": "off"})
             contexts.append(

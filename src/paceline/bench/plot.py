@@ -23,6 +23,8 @@ def check_target(path: Path) -> None:
 
 def plot(report: Report, path: Path) -> None:
     panels = bool(report.scores) + bool(report.passes)
+    if not panels:
+        raise OptionError(f"Cannot plot to {path}: nothing was measured.")
     figure = Figure(figsize=(6.5 * panels, 4), layout="constrained")
     figure.suptitle(report.cpu, fontsize="medium")
     if report.scores:

@@ -1,7 +1,7 @@
 """A whole benchmark: running it, and what to conclude from it."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from paceline.bench.workloads import ALL, DRAFT_MODEL, PEER, PLAIN, SPECULATIVE,
 from paceline.options import LoadOptions
 
 _NOTICEABLE = 1.05
+_DRAFT_OPTIONS = ("spec_draft_model", "spec_draft_hf")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def measure_workloads(
     keywords = options.given()
     cheap = [name for name in options.spec_type if name != "draft-simple"] or ["none"]
     alone: dict[str, Any] = {**keywords, "spec_type": cheap}
-    alone |= {"spec_draft_model": None, "spec_draft_hf": None}
+    alone |= dict.fromkeys(_DRAFT_OPTIONS)
     with ExitStack() as models:
         llm = models.enter_context(LLM(**alone))
         contenders: dict[str, Contender] = {PLAIN: Local(llm, spec_n_max=0)}
@@ -48,24 +49,42 @@ def measure_workloads(
         return race(contenders, tasks, settings, lambda: on_progress(len(tasks) * len(contenders)))
 
 
-def advise(options: LoadOptions, scores: Sequence[Score]) -> str:
-    """A verdict, and on its last line the command that follows from it."""
+def advise(keywords: Mapping[str, Any], scores: Sequence[Score]) -> str:
+    """A verdict, and on its last line the command that follows from it. `keywords` are the load
+    options as the command line gave them."""
     speedups = {score.contender: score.speedup for score in scores if score.workload == ALL}
     alone, helped = speedups.get(SPECULATIVE, 1.0), speedups.get(DRAFT_MODEL, 0.0)
-    command = ["paceline", "run", options.source]
+    advised = {name: value for name, value in keywords.items() if name not in _DRAFT_OPTIONS}
     if helped > _NOTICEABLE * max(alone, 1):
         verdict = f"Use the draft model: it makes decoding {helped:.2f} times as fast as plain."
-        command += ["--spec-draft-model", options.draft_source or ""]
+        advised = dict(keywords)
     elif alone * _NOTICEABLE < 1:
         verdict = (
             f"Switch speculation off: it ran at {alone:.2f} times the speed of plain decoding."
         )
-        command += ["--spec-type", "none"]
+        advised["spec_type"] = "none"
     elif helped:
         verdict = f"The draft model adds little here ({helped:.2f}x, and {alone:.2f}x without it)."
-    else:
+        advised.pop("spec_type", None)
+    elif SPECULATIVE in speedups:
         verdict = (
-            f"Keep the defaults ({alone:.2f} times as fast as plain). A small model of the same "
+            f"Keep these settings ({alone:.2f} times as fast as plain). A small model of the same "
             "family may add more: measure it with --spec-draft-model."
         )
-    return f"{verdict}\n{shlex.join(command)}"
+    else:
+        verdict = "Speculation is off, so only plain decoding was measured."
+    return f"{verdict}\n{shlex.join(['paceline', 'run', *_as_arguments(advised)])}"
+
+
+def _as_arguments(keywords: Mapping[str, Any]) -> Iterator[str]:
+    if "model" in keywords:
+        yield str(keywords["model"])
+    for name, value in keywords.items():
+        if name in ("model", "hf_token"):  # a token is not for pasting
+            continue
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+            continue
+        for each in value if isinstance(value, tuple | list) else [value]:
+            yield from (f"--{flag}", str(each))

@@ -78,7 +78,7 @@ def bench(
         with bench_tables.progress("Timing passes"):
             passes = measure_passes(options, depth=depth, rounds=rounds)
     cpu = next(device.description for device in list_devices() if device.name == "CPU")
-    report = Report(cpu, scores, passes, advise(options, scores) if scores else None)
+    report = Report(cpu, scores, passes, advise(keywords, scores) if scores else None)
 
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(report)))

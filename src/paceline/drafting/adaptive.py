@@ -84,7 +84,8 @@ class AdaptiveController(Controller):
         if curve is None:
             return False
         self._requests = len(chains)
-        most = min(room, sum(chain.limit for chain in chains), self._boldest * 2 + 2)
+        bold = max(self._boldest * 2 + 2, sum(chain.bounds.n_min for chain in chains))
+        most = min(room, sum(chain.limit for chain in chains), bold)
         seconds = curve.seconds(len(chains), required + most)
         self._plain_seconds = float(seconds[0])
         self._rate = self._speedup * len(chains) / self._plain_seconds
