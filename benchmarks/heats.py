@@ -55,6 +55,10 @@ class Journal:
             ]
 
 
+def singly(prompts: Sequence[str]) -> list[list[str]]:
+    return [[prompt] for prompt in prompts]
+
+
 def _run(
     contender: Contender, prompts: Sequence[str], settings: Mapping[str, Any]
 ) -> dict[str, Any]:

@@ -71,22 +71,26 @@ class Server:
         fixed = ["-m", model, "-t", threads, "-c", ctx_size, "--port", port, "--cache-ram", 0]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = list(map(str, [build(), *fixed, *flags]))
+        client = httpx2.Client()
+        started = time.perf_counter()
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
         try:
-            while not self._is_ready():
-                time.sleep(0.05)
+            with client:
+                while not self._is_ready(client):
+                    time.sleep(0.02)
         except BaseException:
             self.close()
             raise
+        self.start_seconds = time.perf_counter() - started
 
-    def _is_ready(self) -> bool:
+    def _is_ready(self, client: httpx2.Client) -> bool:
         if self.process.poll() is not None:
             self._log.seek(0)
             raise SetupError(
                 f"llama-server stopped:\n{self._log.read()[-2000:].decode(errors='replace')}"
             )
         try:
-            return httpx2.get(f"{self.url}/health").is_success
+            return client.get(f"{self.url}/health").is_success
         except httpx2.TransportError:
             return False
 
