@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -223,3 +224,17 @@ def test_start_up_is_logged_with_a_warning_about_an_unusable_gpu(tiny, monkeypat
     assert "--backend cuda" in caplog.text
     assert "context 2048, kernels" in caplog.text
     assert "drafters lookup+recycle, exact" in caplog.text
+
+
+def test_ctrl_c_while_libllama_logs_is_not_lost(tiny, caplog):
+    class Interrupter(logging.Handler):
+        def emit(self, record):
+            logger.removeHandler(self)
+            signal.raise_signal(signal.SIGINT)
+
+    path, logger = tiny(), logging.getLogger("paceline.llama")
+    caplog.set_level(logging.DEBUG, logger.name)
+    logger.addHandler(Interrupter())
+    with pytest.raises(KeyboardInterrupt):
+        LLM(path)
+    assert answer(path)

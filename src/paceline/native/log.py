@@ -2,9 +2,11 @@
 
 import logging
 import re
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 import llama_cpp
 
@@ -43,9 +45,28 @@ def capture_log() -> Iterator[CapturedLog]:
     outer, captured = _thread.captured, CapturedLog()
     _thread.captured = captured
     try:
-        yield captured
+        with _interrupts_held():
+            yield captured
     finally:
         _thread.captured = outer
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Python would raise Ctrl-C inside the log callback, where ctypes prints and drops it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if is_main else None
+    if not callable(handler):
+        yield
+        return
+    held: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, held[0])
 
 
 def _receive(level: int, raw: bytes, _user_data: object) -> None:
