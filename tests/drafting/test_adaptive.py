@@ -81,6 +81,7 @@ class Machine:
 
     def speedup(self, requests=1, tokens=400, prompt=50):
         """Over plain decoding, for replies of this length."""
+        self.speculator.record_prompt(prompt, self.pass_cost(prompt))
         started = self.now
         running = [
             Request(self.random.integers(VOCABULARY, size=prompt + tokens), prompt, prompt + 1)
@@ -137,6 +138,17 @@ def test_it_comes_close_to_the_best_fixed_length(accuracy, cost):
 )
 def test_it_backs_off_where_drafting_does_not_pay(pass_cost, drafter, requests):
     assert Machine(pass_cost, Simulated(*drafter)).speedup(requests) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("pass_cost", "drafter", "requests"),
+    [
+        (memory_bound, ("as slow as the target", 0.9, 1.2, 0.45), 1),
+        (compute_bound, ("on a busy machine", 0.6, 0.1, 0.08), 4),
+    ],
+)
+def test_the_first_short_reply_pays_little_for_learning(pass_cost, drafter, requests):
+    assert Machine(pass_cost, Simulated(*drafter)).speedup(requests, tokens=64) > 0.95
 
 
 @pytest.mark.parametrize("requests", [1, 2])

@@ -22,7 +22,7 @@ _PROBING_SHARE = 0.01  # of all time, for asking a drafter that has not been pay
 _BATCHED_SHARE = 0.15  # of a drafter's call, for each draft after the first
 _CALL_IN_TOKENS_READ = 4  # what a call is taken to cost until one has been timed
 _PACE_MEMORY = 0.97
-_FIRST_SLICE = 32  # tokens
+_TRIAL_SLICES = (2, 8, 32)  # tokens; a short slice is cheap to try, but overstates the cost
 _SLICE_PASSES = 2.0  # the longest pause for reading, in plain passes
 _TYPICAL_REPLY = 128  # tokens
 _GUESSES_PER_STEP = 1.5  # what a drafter earns in a step, relative to its first guess
@@ -34,6 +34,7 @@ class _Record:
     def __init__(self) -> None:
         self.call = Average()
         self.reading = Average()  # for one token
+        self.trials = list(_TRIAL_SLICES)
         self.probing_credit = 0.0  # seconds
         self.is_probing = False
         # By the grade of a ballot's probability: what that was before and after asking it.
@@ -103,17 +104,24 @@ class AdaptiveController(Controller):
         end = min(start + 2 * self._requests, last)
         return float(self._extra_cost[end] - self._extra_cost[start]) / (end - start)
 
+    def _lasting_price(self, request: DraftRequest) -> float:
+        """Of a first guess, at the best estimate. Reading is too dear to do on an exploring one."""
+        curve = self._costs.at(len(request.tokens))
+        assert curve
+        seconds = curve.seconds(self._requests, 2 * self._requests, exploring=False)
+        return self._rate * float(seconds[-1] - seconds[0]) / self._requests
+
     def reading(self, source: str, request: DraftRequest, backlog: int) -> int:
         record = self._records[source]
-        if not record.reading.value:
-            return min(backlog, _FIRST_SLICE)
+        pause = _SLICE_PASSES * self._plain_seconds / self._requests
+        if record.trials and record.trials[0] * record.reading.value < pause:
+            return min(backlog, record.trials[0])
         seconds = backlog * record.reading.value
         asking = self._rate * record.call_seconds(self._requests) / self._requests
-        profit = _GUESSES_PER_STEP * (record.gain(1, 0, self._price(0)) - asking)
+        profit = _GUESSES_PER_STEP * (record.gain(1, 0, self._lasting_price(request)) - asking)
         generated = len(request.tokens) - request.prompt_length
         steps_left = min(request.remaining, max(generated, _TYPICAL_REPLY)) / self._speedup
-        most = _SLICE_PASSES * self._plain_seconds / self._requests / record.reading.value
-        tokens = min(backlog, max(_FIRST_SLICE, int(most)))
+        tokens = min(backlog, max(_TRIAL_SLICES[-1], int(pause / record.reading.value)))
         if profit * steps_left > self._rate * seconds:
             return tokens
         if record.probing_credit > seconds + record.call_seconds(1):
@@ -122,16 +130,20 @@ class AdaptiveController(Controller):
         return 0
 
     def record_reading(self, source: str, tokens: int, seconds: float) -> None:
-        self._records[source].reading.record(seconds / tokens)
+        record = self._records[source]
+        if record.trials:
+            del record.trials[0]
+            record.reading = Average()
+        record.reading.record(seconds / tokens)
 
     def select(self, source: str, chains: list[Chain]) -> list[Chain]:
         record = self._records[source]
-        if self._rate * record.call.value < _NEGLIGIBLE * self._requests:
+        if self._rate * record.call_seconds(1) < _NEGLIGIBLE * self._requests:
             return chains
         position = len(chains[0].links)
         price = self._price(position)
         gains = {c: record.gain(c.reach, c.ballots[-1].probability, price) for c in chains}
-        joining = self._rate * record.call.value * _BATCHED_SHARE
+        joining = self._rate * record.call_seconds(1) * _BATCHED_SHARE
         chosen = [chain for chain in chains if gains[chain] > joining]
         if chosen and sum(map(gains.__getitem__, chosen)) > self._rate * record.call_seconds(
             len(chosen)
@@ -170,6 +182,9 @@ class AdaptiveController(Controller):
         kept = Counter(chain for _, chain in guesses[:best])
         for chain in chains:
             chain.cut(kept[chain])
+
+    def record_prompt(self, tokens: int, seconds: float) -> None:
+        self._costs.record_prompt(tokens, seconds)
 
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
         tokens = sum(1 + len(chain.links) for chain in chains)

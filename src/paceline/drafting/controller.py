@@ -43,6 +43,9 @@ class Controller(ABC):
     ) -> None:
         """Learn from a pass that held nothing but these chains."""
 
+    def record_prompt(self, tokens: int, seconds: float) -> None:  # noqa: B027
+        """Learn from a pass that held nothing but prompts."""
+
 
 class FixedController(Controller):
     """As llama.cpp drafts: the first drafter with a guess makes the whole chain."""

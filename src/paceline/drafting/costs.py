@@ -55,12 +55,12 @@ class PassCurve:
         self._mean = self._mean + coupling * (surprise / variance)
         self._covariance -= np.multiply.outer(coupling, coupling / variance)
 
-    def seconds(self, first: int, last: int) -> NDArray[np.float64]:
+    def seconds(self, first: int, last: int, *, exploring: bool = True) -> NDArray[np.float64]:
         """The times of passes of `first` to `last` tokens, which always rise."""
         base = int(_KNOTS.searchsorted(first, side="right")) - 1
         covariance = self._covariance
         doubt = covariance.diagonal() - 2 * covariance[base] + covariance[base, base]
-        leaning = _LEANINGS[self._passes % len(_LEANINGS)]
+        leaning = _LEANINGS[self._passes % len(_LEANINGS)] if exploring else 0
         at_knots = np.exp(self._mean + leaning * np.sqrt(np.maximum(doubt, 0)))
         sizes = np.arange(first, last + 1)
         ramp = _LEAST_SLOPE * at_knots[0] * sizes
@@ -73,6 +73,7 @@ class PassCosts:
 
     def __init__(self) -> None:
         self._curves: dict[int, PassCurve] = {}
+        self._first_prompt: tuple[int, float] | None = None
 
     def at(self, depth: int) -> PassCurve | None:
         """None until a pass has been recorded."""
@@ -82,9 +83,17 @@ class PassCosts:
             self._curves[band] = copy.deepcopy(self._curves[nearest])
         return self._curves.get(band)
 
+    def record_prompt(self, tokens: int, seconds: float) -> None:
+        """The first prompt shows for free how steep the curve is. It is only a start, since its
+        tokens need no logits and so cost less than guesses."""
+        self._first_prompt = self._first_prompt or (tokens, seconds)
+
     def record(self, tokens: int, depth: int, seconds: float) -> None:
         if not self._curves:
             self._curves[0] = PassCurve(tokens, seconds)
+            if self._first_prompt:
+                self._curves[0].record(tokens, seconds)
+                tokens, seconds = self._first_prompt
         curve = self.at(depth)
         assert curve
         curve.record(tokens, seconds)

@@ -62,6 +62,9 @@ class Speculator:
         if self._drafters:
             self._controller.record_pass(chains, generated, seconds)
 
+    def record_prompt(self, tokens: int, seconds: float) -> None:
+        self._controller.record_prompt(tokens, seconds)
+
     def release(self, request: DraftRequest) -> None:
         for name, drafter in list(self._drafters.items()):
             with self._guard(name):

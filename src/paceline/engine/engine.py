@@ -76,8 +76,10 @@ class Engine:
         generated = 0
         for request, span, logits in zip(shares, spans, scores, strict=True):
             generated += self._commit(request, span, chains.get(request), logits, len(shares))
-        if len(chains) == len(shares):
-            seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        if not chains:
+            self._speculator.record_prompt(sum(shares.values()), seconds)
+        elif len(chains) == len(shares):
             self._speculator.record_pass(list(chains.values()), generated, seconds)
         for request in shares:
             if request.is_finished:
