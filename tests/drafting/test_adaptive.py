@@ -1,5 +1,6 @@
 """The controller on a simulated machine, whose clock only the simulation advances."""
 
+import statistics
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ class Request:
     text: np.ndarray
     prompt_length: int
     length: int
+    spare: int  # tokens that its limit allows beyond its end
     sampler: object = field(default_factory=lambda: SimpleNamespace(is_greedy=True))
 
     @property
@@ -34,8 +36,12 @@ class Request:
         return self.text[: self.length]
 
     @property
-    def remaining(self):
+    def unwritten(self):
         return len(self.text) - self.length
+
+    @property
+    def remaining(self):
+        return self.unwritten + self.spare
 
 
 class Simulated(Drafter):
@@ -79,21 +85,21 @@ class Machine:
     def spend(self, cost):
         self.now += cost * self.random.lognormal(0, 0.08)
 
-    def speedup(self, requests=1, tokens=400, prompt=50):
+    def speedup(self, requests=1, tokens=400, prompt=50, spare=0):
         """Over plain decoding, for replies of this length."""
         self.speculator.record_prompt(prompt, self.pass_cost(prompt))
         started = self.now
-        running = [
-            Request(self.random.integers(VOCABULARY, size=prompt + tokens), prompt, prompt + 1)
-            for _ in range(requests)
-        ]
-        self.drafted = []
-        while running := [request for request in running if request.remaining]:
+        texts = self.random.integers(VOCABULARY, size=(requests, prompt + tokens))
+        running = [Request(text, prompt, prompt + 1, spare) for text in texts]
+        self.drafted, everyone = [], running
+        while running := [request for request in running if request.unwritten]:
             self.step(running)
+        for request in everyone:
+            self.speculator.release(request)
         return (tokens - 1) * self.pass_cost(requests) / (self.now - started)
 
     def step(self, running):
-        chains = [Chain(each, self.bounds, min(16, each.remaining - 1)) for each in running]
+        chains = [Chain(each, self.bounds, min(16, each.unwritten - 1)) for each in running]
         began = self.now
         self.speculator.draft(chains, len(chains), room=500)
         started, generated = self.now, 0
@@ -193,3 +199,19 @@ def test_a_long_prompt_is_read_in_slices_and_only_if_the_reply_repays_it(tokens,
     machine.speedup(tokens=tokens, prompt=1500)
     assert (sum(drafter.read.values()) >= 1500) == is_read
     assert max(machine.pauses) < 4
+
+
+@pytest.mark.parametrize(
+    ("pass_cost", "reading_cost"), [(memory_bound, 0.03), (lambda n: 0.6 + 0.4 * n, 0.05)]
+)
+@pytest.mark.parametrize("tokens", [12, 30, 66])
+def test_short_replies_to_long_prompts_are_not_slowed_by_reading(pass_cost, reading_cost, tokens):
+    machine = Machine(pass_cost, Simulated("a", 0.75, 0.15, reading_cost))
+    speedups = [machine.speedup(tokens=tokens, prompt=800, spare=200) for _ in range(10)]
+    assert statistics.harmonic_mean(speedups) > 0.95
+
+
+def test_a_prompt_is_not_read_for_what_a_cheap_drafter_already_knows():
+    cheap, dear = Simulated("cheap", 0.95), Simulated("dear", 0.85, 0.1, 0.02)
+    Machine(memory_bound, cheap, dear).speedup(tokens=300, prompt=1500)
+    assert sum(dear.read.values()) < 750

@@ -19,7 +19,7 @@ from paceline.native.limits import Probe
 from paceline.native.model import Model
 from paceline.native.params import thread_counts
 from paceline.options import LoadOptions
-from paceline.options.speculation import MAX_DRAFT_TOKENS
+from paceline.options.speculation import DRAFT_MODEL_OPTIONS, MAX_DRAFT_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def measure_passes(
     sizes = [size for size in sizes if size <= options.step_tokens]
     plain = options.model_copy(
         update={"spec_type": ("lookup",), "parallel": 1, "ctx_size": depth + max(sizes)}
-        | {"spec_draft_model": None, "spec_draft_hf": None}
+        | dict.fromkeys(DRAFT_MODEL_OPTIONS)
     )
     stock = plain.model_copy(update={"kernels": "stock"})
     with ExitStack() as resources:

@@ -1,7 +1,7 @@
 """A whole benchmark: running it, and what to conclude from it."""
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,10 @@ from paceline.bench.passes import PassTable
 from paceline.bench.prompts import Task
 from paceline.bench.workloads import ALL, DRAFT_MODEL, PEER, PLAIN, SPECULATIVE, Score, race
 from paceline.options import LoadOptions
+from paceline.options.base import as_flags
+from paceline.options.speculation import DRAFT_MODEL_OPTIONS
 
 _NOTICEABLE = 1.05
-_DRAFT_OPTIONS = ("spec_draft_model", "spec_draft_hf")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def measure_workloads(
     keywords = options.given()
     cheap = [name for name in options.spec_type if name != "draft-simple"] or ["none"]
     alone: dict[str, Any] = {**keywords, "spec_type": cheap}
-    alone |= dict.fromkeys(_DRAFT_OPTIONS)
+    alone |= dict.fromkeys(DRAFT_MODEL_OPTIONS)
     with ExitStack() as models:
         llm = models.enter_context(LLM(**alone))
         contenders: dict[str, Contender] = {PLAIN: Local(llm, spec_n_max=0)}
@@ -54,7 +55,7 @@ def advise(keywords: Mapping[str, Any], scores: Sequence[Score]) -> str:
     options as the command line gave them."""
     speedups = {score.contender: score.speedup for score in scores if score.workload == ALL}
     alone, helped = speedups.get(SPECULATIVE, 1.0), speedups.get(DRAFT_MODEL, 0.0)
-    advised = {name: value for name, value in keywords.items() if name not in _DRAFT_OPTIONS}
+    advised = {name: value for name, value in keywords.items() if name not in DRAFT_MODEL_OPTIONS}
     if helped > _NOTICEABLE * max(alone, 1):
         verdict = f"Use the draft model: it makes decoding {helped:.2f} times as fast as plain."
         advised = dict(keywords)
@@ -73,18 +74,6 @@ def advise(keywords: Mapping[str, Any], scores: Sequence[Score]) -> str:
         )
     else:
         verdict = "Speculation is off, so only plain decoding was measured."
-    return f"{verdict}\n{shlex.join(['paceline', 'run', *_as_arguments(advised)])}"
-
-
-def _as_arguments(keywords: Mapping[str, Any]) -> Iterator[str]:
-    if "model" in keywords:
-        yield str(keywords["model"])
-    for name, value in keywords.items():
-        if name in ("model", "hf_token"):  # a token is not for pasting
-            continue
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            yield f"--{flag}" if value else f"--no-{flag}"
-            continue
-        for each in value if isinstance(value, tuple | list) else [value]:
-            yield from (f"--{flag}", str(each))
+    model = [str(advised.pop("model"))] if "model" in advised else []
+    advised.pop("hf_token", None)  # not for pasting
+    return f"{verdict}\n{shlex.join(['paceline', 'run', *model, *as_flags(advised)])}"

@@ -12,6 +12,7 @@ import click
 
 from paceline.errors import OptionError
 from paceline.options import Options
+from paceline.options.base import flag_of
 
 _PREFIX = "LLAMA_ARG_"
 _SWITCH_WORDS = dict.fromkeys(("true", "1", "on", "enabled"), True) | dict.fromkeys(
@@ -71,19 +72,19 @@ class FlagSet:
 
     def _declare(self, name: str) -> click.Option:
         field, flags = self._kind.model_fields[name], self._kind.flags(name)
-        own = name.replace("_", "-")
+        own, negation = flag_of(name), flag_of(f"no_{name}")
         aliases = [alias for alias in flags.aliases if alias.startswith("-")]
         description = field.description or ""
         if field.annotation is bool:
             negations = [f" /{flag}" for flag in flags.negations]
-            switch = [name, f"--{own}/--no-{own}", *aliases, *negations]
+            switch = [name, f"{own}/{negation}", *aliases, *negations]
             default = "on" if field.default else "off"
             return click.Option(switch, default=None, help=f"{description} [{default}]")
         if field.default not in (None, (), {}):
             shown = ",".join(field.default) if isinstance(field.default, tuple) else field.default
             description += f" [{shown}]"
         return click.Option(
-            [name, f"--{own}", *aliases],
+            [name, own, *aliases],
             default=None,
             multiple=typing.get_origin(field.annotation) is tuple,
             metavar=_metavar(field.annotation),

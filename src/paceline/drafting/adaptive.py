@@ -16,16 +16,19 @@ from paceline.drafting.chain import Chain
 from paceline.drafting.controller import Controller
 from paceline.drafting.costs import Average, PassCosts
 from paceline.drafting.protocol import DraftRequest
+from paceline.drafting.replies import ReplyLengths
 
 _NEGLIGIBLE = 0.005  # tokens
 _PROBING_SHARE = 0.01  # of all time, for asking a drafter that has not been paying
 _BATCHED_SHARE = 0.15  # of a drafter's call, for each draft after the first
 _CALL_IN_TOKENS_READ = 4  # what a call is taken to cost until one has been timed
 _PACE_MEMORY = 0.97
+_GRADES = (0.0, 0.45, 0.8)  # a probability of each grade
 _TRIAL_SLICES = (2, 8, 32)  # tokens; a short slice is cheap to try, but overstates the cost
 _SLICE_PASSES = 2.0  # the longest pause for reading, in plain passes
-_TYPICAL_REPLY = 128  # tokens
-_GUESSES_PER_STEP = 1.5  # what a drafter earns in a step, relative to its first guess
+# What a drafter earns for each token of a reply, relative to what its first guess in a step does.
+# Later guesses add half as much again, but a step then yields two or three tokens.
+_EARNING_PER_TOKEN = 0.6
 
 
 class _Record:
@@ -37,10 +40,13 @@ class _Record:
         self.trials = list(_TRIAL_SLICES)
         self.probing_credit = 0.0  # seconds
         self.is_probing = False
+        # How often the drafters before it leave a step's first ballot at each grade.
+        self.openings = np.array([2.0, 1.0, 0.5])
         # By the grade of a ballot's probability: what that was before and after asking it.
-        hopes = [(0.0, (0.5, 0.7, 0.9, 0.95)), (0.45, (0.4, 0.9) * 2), (0.8, (0.6, 0.95) * 2)]
+        hopes = [(0.5, 0.7, 0.9, 0.95), (0.4, 0.9) * 2, (0.6, 0.95) * 2]
         self.effects = [
-            deque(((before, after) for after in afters), maxlen=48) for before, afters in hopes
+            deque(((before, after) for after in afters), maxlen=48)
+            for before, afters in zip(_GRADES, hopes, strict=True)
         ]
 
     def call_seconds(self, drafts: int) -> float:
@@ -56,6 +62,15 @@ class _Record:
             max(reach * after, price) - max(reach * before, price) for before, after in effects
         ) / len(effects)
 
+    def profit(self, price: float, asking: float) -> float:
+        """Of a step's first guess, where it is asked only if that pays."""
+        gains = np.array([self.gain(1, probability, price) for probability in _GRADES])
+        return float(np.maximum(gains - asking, 0) @ self.openings / self.openings.sum())
+
+    def record_opening(self, probability: float) -> None:
+        self.openings *= _PACE_MEMORY
+        self.openings[grade(probability)] += 1
+
 
 def _batch_factor(drafts: int) -> float:
     return 1 + _BATCHED_SHARE * (drafts - 1)
@@ -69,6 +84,7 @@ class AdaptiveController(Controller):
     def __init__(self) -> None:
         self._costs = PassCosts()
         self._records: defaultdict[str, _Record] = defaultdict(_Record)
+        self._replies = ReplyLengths()
         self._plain_passes_saved = self._plain_passes_spent = 1.0
         self._boldest = 0  # the most guesses in a pass so far; little is known far beyond that
         # Of the current step:
@@ -104,30 +120,34 @@ class AdaptiveController(Controller):
         end = min(start + 2 * self._requests, last)
         return float(self._extra_cost[end] - self._extra_cost[start]) / (end - start)
 
-    def _lasting_price(self, request: DraftRequest) -> float:
-        """Of a first guess, at the best estimate. Reading is too dear to do on an exploring one."""
-        curve = self._costs.at(len(request.tokens))
-        assert curve
-        seconds = curve.seconds(self._requests, 2 * self._requests, exploring=False)
-        return self._rate * float(seconds[-1] - seconds[0]) / self._requests
-
     def reading(self, source: str, request: DraftRequest, backlog: int) -> int:
         record = self._records[source]
         pause = _SLICE_PASSES * self._plain_seconds / self._requests
         if record.trials and record.trials[0] * record.reading.value < pause:
             return min(backlog, record.trials[0])
         seconds = backlog * record.reading.value
-        asking = self._rate * record.call_seconds(self._requests) / self._requests
-        profit = _GUESSES_PER_STEP * (record.gain(1, 0, self._lasting_price(request)) - asking)
-        generated = len(request.tokens) - request.prompt_length
-        steps_left = min(request.remaining, max(generated, _TYPICAL_REPLY)) / self._speedup
         tokens = min(backlog, max(_TRIAL_SLICES[-1], int(pause / record.reading.value)))
-        if profit * steps_left > self._rate * seconds:
+        # The reply goes on between the slices.
+        served = self._replies.tokens_left(request) - self._speedup * (backlog / tokens - 1)
+        earning, cost = _EARNING_PER_TOKEN * served, self._rate * seconds
+        if earning > cost and earning * self._profit(record, request) > cost:
             return tokens
         if record.probing_credit > seconds + record.call_seconds(1):
             record.probing_credit -= tokens * record.reading.value
             return tokens
         return 0
+
+    def _profit(self, record: _Record, request: DraftRequest) -> float:
+        """At the best estimate of the costs: reading is too dear to do on an exploring one."""
+        curve = self._costs.at(len(request.tokens))
+        assert curve
+        seconds = curve.seconds(self._requests, 2 * self._requests, exploring=False)
+        price = self._rate * float(seconds[-1] - seconds[0]) / self._requests
+        asking = self._rate * record.call_seconds(self._requests) / self._requests
+        return record.profit(price, asking)
+
+    def record_opening(self, source: str, chain: Chain) -> None:
+        self._records[source].record_opening(chain.ballots[0].probability)
 
     def record_reading(self, source: str, tokens: int, seconds: float) -> None:
         record = self._records[source]
@@ -196,3 +216,6 @@ class AdaptiveController(Controller):
             saved = generated / len(chains)
             self._plain_passes_saved = self._plain_passes_saved * _PACE_MEMORY + saved
         self._requests, self._drafting_seconds = 0, 0.0
+
+    def release(self, request: DraftRequest) -> None:
+        self._replies.record(request)

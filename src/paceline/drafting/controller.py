@@ -21,6 +21,9 @@ class Controller(ABC):
     def record_reading(self, source: str, tokens: int, seconds: float) -> None:  # noqa: B027
         """Learn what that reading took."""
 
+    def record_opening(self, source: str, chain: Chain) -> None:  # noqa: B027
+        """Learn how sure the other drafters are of a first guess, while this one is behind."""
+
     @abstractmethod
     def select(self, source: str, chains: list[Chain]) -> list[Chain]:
         """The chains that a drafter should be asked about."""
@@ -45,6 +48,9 @@ class Controller(ABC):
 
     def record_prompt(self, tokens: int, seconds: float) -> None:  # noqa: B027
         """Learn from a pass that held nothing but prompts."""
+
+    def release(self, request: DraftRequest) -> None:  # noqa: B027
+        """Learn from a request that has ended or lost its slot."""
 
 
 class FixedController(Controller):

@@ -30,10 +30,12 @@ class PassCurve:
     bending it, and one size's samples say something about the sizes around it.
     """
 
-    def __init__(self, tokens: int, seconds: float) -> None:
+    def __init__(self, tokens: int, seconds: float, *others: tuple[int, float]) -> None:
         self._mean = _PRIOR_SHAPE + math.log(seconds) - np.interp(tokens, _KNOTS, _PRIOR_SHAPE)
         self._covariance = _SHAPE_COVARIANCE + 0.3**2
         self._passes = 0
+        for sample in [(tokens, seconds), *others]:
+            self.record(*sample)
 
     def record(self, tokens: int, seconds: float) -> None:
         self._passes += 1
@@ -73,7 +75,7 @@ class PassCosts:
 
     def __init__(self) -> None:
         self._curves: dict[int, PassCurve] = {}
-        self._first_prompt: tuple[int, float] | None = None
+        self._first_prompt: list[tuple[int, float]] = []
 
     def at(self, depth: int) -> PassCurve | None:
         """None until a pass has been recorded."""
@@ -86,17 +88,13 @@ class PassCosts:
     def record_prompt(self, tokens: int, seconds: float) -> None:
         """The first prompt shows for free how steep the curve is. It is only a start, since its
         tokens need no logits and so cost less than guesses."""
-        self._first_prompt = self._first_prompt or (tokens, seconds)
+        self._first_prompt = self._first_prompt or [(tokens, seconds)]
 
     def record(self, tokens: int, depth: int, seconds: float) -> None:
-        if not self._curves:
-            self._curves[0] = PassCurve(tokens, seconds)
-            if self._first_prompt:
-                self._curves[0].record(tokens, seconds)
-                tokens, seconds = self._first_prompt
-        curve = self.at(depth)
-        assert curve
-        curve.record(tokens, seconds)
+        if curve := self.at(depth):
+            curve.record(tokens, seconds)
+        else:
+            self._curves[0] = PassCurve(tokens, seconds, *self._first_prompt)
 
 
 class Average:

@@ -48,7 +48,7 @@ class Speculator:
                 chain.ballots.append(Ballot(self._calibration, chain.request.sampler.is_greedy))
             for name, drafter in list(self._drafters.items()):
                 with self._guard(name):
-                    self._ask(name, drafter, [chain for chain in growing if name in chain.ready])
+                    self._ask(name, drafter, growing)
             growing = [c for c in growing if c.extend() and self._controller.continues(c)]
         self._controller.prune(chains, room)
 
@@ -66,6 +66,7 @@ class Speculator:
         self._controller.record_prompt(tokens, seconds)
 
     def release(self, request: DraftRequest) -> None:
+        self._controller.release(request)
         for name, drafter in list(self._drafters.items()):
             with self._guard(name):
                 drafter.release(request)
@@ -85,7 +86,13 @@ class Speculator:
             if backlog <= _SHORT_BACKLOG:
                 chain.ready.add(name)
 
-    def _ask(self, name: str, drafter: Drafter, chains: list[Chain]) -> None:
+    def _ask(self, name: str, drafter: Drafter, growing: list[Chain]) -> None:
+        chains = []
+        for chain in growing:
+            if name in chain.ready:
+                chains.append(chain)
+            elif not chain.links and name in chain.bounds.drafters:
+                self._controller.record_opening(name, chain)
         if not chains or not (chains := self._controller.select(name, chains)):
             return
         before = [chain.ballots[-1].probability for chain in chains]

@@ -1,7 +1,7 @@
 """What all options share: how one is declared, and how a mistake in one is reported."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -86,6 +86,20 @@ class Options(BaseModel):
 
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_flags(keywords: Mapping[str, Any]) -> Iterator[str]:
+    """The words of a command line that gives these options."""
+    for name, value in keywords.items():
+        if isinstance(value, bool):
+            yield flag_of(name if value else f"no_{name}")
+            continue
+        for each in value if isinstance(value, tuple | list) else [value]:
+            yield from (flag_of(name), str(each))
 
 
 def unknown_option(keyword: str, *kinds: type[Options]) -> OptionError:
