@@ -94,6 +94,10 @@ class Server:
         except httpx2.TransportError:
             return False
 
+    def slot_action(self, action: str, filename: str) -> None:
+        url = f"{self.url}/slots/0?action={action}"
+        httpx2.post(url, json={"filename": filename}, timeout=600).raise_for_status()
+
     def close(self) -> None:
         self.process.kill()
         self.process.wait()

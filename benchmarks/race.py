@@ -9,14 +9,14 @@ resumes when run again; delete the journal to start afresh.
 import argparse
 import hashlib
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from benchmarks.heats import Heat, Journal, rate, singly
 from benchmarks.startup import start_ours, start_peer
-from benchmarks.sweep import ATTENTION, CONTEXT, DRAFT, TARGET, THREADS, Sweep, peers
+from benchmarks.sweep import ATTENTION, CONTEXT, DRAFT, TARGET, THREADS, Sweep, peers, sharing_peers
 from paceline import LLM, Draft, Drafter, Guess
 from paceline.bench.contenders import Contender, Local
 from paceline.bench.prompts import bundled_tasks, parse_tasks
@@ -127,12 +127,17 @@ class Race:
         yield row("Code editing, no draft model, against plain", heats, "alone", "plain")
 
     def _against(
-        self, title: str, settings: Sequence[str], groups: Sequence[Sequence[str]], tokens: int
+        self,
+        title: str,
+        settings: Sequence[str],
+        groups: Sequence[Sequence[str]],
+        tokens: int,
+        rivals: Callable[..., dict[str, Contender]] = peers,
     ) -> list[Heat]:
         def enter(resources: ExitStack) -> dict[str, Contender]:
             return {
                 "ours": Local(ours(resources, spec_draft_model=DRAFT)),
-                **peers(resources, *settings),
+                **rivals(resources, *settings),
             }
 
         return self._journal.heats(title, enter, groups, max_tokens=tokens, temperature=0)
@@ -149,7 +154,7 @@ class Race:
     def long(self) -> Iterator[Row]:
         settings = [*ATTENTION, self._best.long.overall]
         prompt = f"{self._deep}\n\nRetell all this at length."
-        heats = self._against("long", settings, [[prompt]], 96)
+        heats = self._against("long", settings, [[prompt]], 96, sharing_peers)
         yield row(f"Decode at {heats[0]['ours']['prompt_tokens']} tokens", heats, "ours", *settings)
 
     def worst(self) -> Iterator[Row]:

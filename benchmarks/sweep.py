@@ -1,13 +1,15 @@
 """Finding llama-server's fastest settings, on prompts that are not reported."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.heats import Journal, rate, singly
 from benchmarks.llama_server import Server
-from paceline.bench.contenders import Contender, Peer
+from paceline.bench.contenders import Contender, Peer, Run
 from paceline.models import resolve_model
 from scripts.host import say
 
@@ -51,6 +53,25 @@ def peers(
         for setting in dict.fromkeys(settings)
     }
     return {setting: Peer(server.url) for setting, server in servers.items()}
+
+
+def sharing_peers(resources: ExitStack, *settings: str) -> dict[str, Contender]:
+    """For one long prompt, which those with the same attention read only once between them."""
+    folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+    model = resolve_model(f"{TARGET}:Q4_K_M")
+
+    def run(setting: str, prompt: str, request: Mapping[str, Any]) -> Run:
+        flags = [*server_flags(setting), "--slot-save-path", str(folder)]
+        # A draft model needs its own reading.
+        saved = folder / ("drafted" if "DRAFT" in setting else setting.split()[1])
+        with closing(Server(model, flags, THREADS, CONTEXT)) as server:
+            if saved.exists():
+                server.slot_action("restore", saved.name)
+            result = Peer(server.url)(prompt, {**request, "cache_prompt": True, "id_slot": 0})
+            server.slot_action("save", saved.name)
+            return result
+
+    return {setting: partial(run, setting) for setting in settings}
 
 
 class Sweep:
@@ -97,6 +118,7 @@ class Sweep:
             lambda resources: peers(resources, *settings, ctx_size=_SWEEP_CONTEXT),
             singly(prompts),
             temperature=0,
+            cache_prompt=True,  # only the template's opening is ever the same
             **request,
         )
         ranking = sorted(settings, key=lambda setting: -rate(heats, setting))

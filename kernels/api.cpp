@@ -57,10 +57,11 @@ EXPORT void paceline_host_memory(const void* llama_context, ggml::MemoryUse* use
 // llama_tokenize throws on text that the vocabulary cannot spell, and ctypes cannot catch that.
 using Tokenize = int32_t (*)(const void*, const char*, int32_t, int32_t*, int32_t, bool, bool);
 EXPORT int32_t paceline_tokenize(Tokenize tokenize, const void* vocabulary, const char* text,
-                                 int32_t length, int32_t* tokens, int32_t capacity) {
+                                 int32_t length, int32_t* tokens, int32_t capacity,
+                                 bool parse_special) {
     try {
         return tokenize(vocabulary, text, length, tokens, capacity, /*add_special=*/false,
-                        /*parse_special=*/true);
+                        parse_special);
     } catch (...) {
         return INT32_MIN;
     }

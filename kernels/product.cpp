@@ -11,6 +11,8 @@ constexpr size_t kSweepBytes = 256 << 10;
 constexpr size_t kPrefetchBytes = 4096;
 // The weights that a thread claims at a time: microseconds of work, so that all finish together.
 constexpr size_t kItemBytes = 64 << 10;
+// Fetching a whole item ahead wastes one at each end of a thread's share, which has to be long.
+constexpr uint32_t kLongShareItems = 8;
 
 struct Token {
     int64_t matrix;
@@ -27,7 +29,7 @@ struct Sweep {
 struct TileTokens {
     int64_t first;
     int count;
-    size_t prefetch_offset, prefetch_stride;
+    size_t prefetch_offset, prefetch_pace;
 };
 
 // Every thread works the plan out for itself, which is quicker than waiting for one that does.
@@ -114,11 +116,18 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
 
     const int64_t item_panels = std::max<size_t>(1, kItemBytes / panels.panel_bytes);
     const uint32_t sweep_items = (panels.per_matrix - 1) / item_panels + 1;
+    const size_t item_bytes = item_panels * panels.panel_bytes;
+    // A full tile is limited by arithmetic, and gains nothing from faster memory.
+    const bool fetches_items =
+        sweep_items >= kLongShareItems * worker.count && plan.tiles[0].count < variant.tile_tokens;
     team.compute.share(worker, plan.sweeps.size() * sweep_items, [&](uint32_t item) {
         const Sweep& sweep = plan.sweeps[item / sweep_items];
         const int64_t first = item % sweep_items * item_panels;
         for (int64_t i = first; i < std::min(first + item_panels, panels.per_matrix); ++i) {
             const char* panel = panels.panel(sweep.matrix * panels.per_matrix + i);
+            const size_t done = (i - first) * panels.panel_bytes;
+            const Prefetch next_item{panel - done + item_bytes + done / kStreams,
+                                     kCacheLine / kStreams + 1, item_bytes / kStreams};
             for (const TileTokens& tile :
                  std::span(plan.tiles).subspan(sweep.first_tile, sweep.tiles)) {
                 kernel.multiply[tile.count - 1]({
@@ -128,8 +137,9 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
                     .outputs = &plan.outputs[tile.first],
                     .first_row = i * kLanes,
                     .rows = static_cast<int>(std::min<int64_t>(kLanes, node.ne[0] - i * kLanes)),
-                    .prefetch = panel + tile.prefetch_offset,
-                    .prefetch_stride = tile.prefetch_stride,
+                    .prefetch = fetches_items && sweep.tiles == 1
+                                    ? next_item
+                                    : Prefetch{panel + tile.prefetch_offset, tile.prefetch_pace, 0},
                 });
             }
         }

@@ -50,14 +50,17 @@ inline Ints add_scaled(Ints sum, Ints partial) {
 
 // Fetches weights ahead, a little at every step, so that memory never waits for the arithmetic.
 struct Prefetcher {
-    const char* next;
-    size_t stride;
+    Prefetch ahead;
 
     template <size_t Bytes>
     ALWAYS_INLINE void cover() {
-        unroll<(Bytes + kCacheLine - 1) / kCacheLine>(
-            [&](int line) ALWAYS_INLINE { prefetch(next + line * stride); });
-        next += Bytes * stride / kCacheLine;
+        constexpr int kLines = (Bytes - 1) / (kStreams * kCacheLine) + 1;
+        const size_t advance = Bytes * ahead.pace / kCacheLine;
+        const size_t gap = ahead.stream_gap ? ahead.stream_gap : advance / kStreams;
+        unroll<kStreams * kLines>([&](int i) ALWAYS_INLINE {
+            prefetch(ahead.start + i / kLines * gap + i % kLines * kCacheLine);
+        });
+        ahead.start += advance;
     }
 };
 
@@ -210,7 +213,7 @@ void multiply(const Tile& tile) {
     const auto* blocks = reinterpret_cast<const Block*>(tile.panel);
     const auto* tokens = reinterpret_cast<const Activations<Block>*>(tile.activations);
     Accumulator<Tokens> accumulator;
-    accumulator.ahead = {tile.prefetch, tile.prefetch_stride};
+    accumulator.ahead = {tile.prefetch};
     unroll<Tokens>([&](int t) ALWAYS_INLINE { accumulator.totals[t] = splat(0.0f); });
     for (int64_t i = 0; i < tile.blocks; ++i) accumulator.add_block(blocks[i], tokens + i * Tokens);
     unroll<Tokens>([&](int t) ALWAYS_INLINE {

@@ -7,6 +7,15 @@ namespace paceline {
 
 inline constexpr int kMaxTileTokens = 16;
 inline constexpr int kCacheLine = 64;
+// A Zen 3 core reads three long runs about a tenth faster than one, but short ones more slowly.
+inline constexpr int kStreams = 3;
+
+// Weights to fetch during a tile, in kStreams runs side by side.
+struct Prefetch {
+    const char* start;
+    size_t pace;        // bytes that each run moves on by, for each cache line of the panel
+    size_t stream_gap;  // between the runs' starts, or zero to make them one
+};
 
 // One panel against a few tokens.
 struct Tile {
@@ -16,9 +25,7 @@ struct Tile {
     float* const* outputs;    // one row for each token
     int64_t first_row;
     int rows;
-    // Weights to fetch meanwhile: `prefetch_stride` bytes for each cache line of the panel.
-    const char* prefetch;
-    size_t prefetch_stride;
+    Prefetch prefetch;
 };
 
 struct ProductKernel {

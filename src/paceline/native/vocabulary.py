@@ -15,6 +15,7 @@ from paceline.native.library import address_of, llama
 
 _TOKENIZE = address_of("llama_tokenize")
 _TOKENIZE_FAILED = -(2**31)
+_HIDDEN = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 
 
 class Vocabulary:
@@ -44,8 +45,8 @@ class Vocabulary:
                 )
         return np.array(tokens, np.int32)
 
-    def tokenize(self, text: str, *, add_special: bool) -> Tokens:
-        """Special tokens in the text count as such. A BOS that is already there is not doubled."""
+    def tokenize(self, text: str, *, add_special: bool, parse_special: bool = True) -> Tokens:
+        """With `parse_special`, a control token's text counts as that token."""
         if not isinstance(text, str):
             raise PromptError(f"Only a string can be tokenized, not {type(text).__name__}.")
         if not self.has_text:
@@ -60,16 +61,17 @@ class Vocabulary:
         while count < 0:
             buffer = np.empty(-count, np.int32)
             count = kernel_library().c.paceline_tokenize(
-                _TOKENIZE, self._handle, data, len(data), buffer.ctypes.data, len(buffer)
+                _TOKENIZE, self._handle, data, len(data), buffer.ctypes.data, -count, parse_special
             )
             if count == _TOKENIZE_FAILED:
                 raise PromptError("The text has a character that this vocabulary cannot spell.")
-        tokens = buffer[:count].tolist()
-        if add_special and self.adds_bos and tokens[:1] != [self.bos]:
-            tokens.insert(0, self.bos)
-        if add_special and self.adds_eos and tokens[-1:] != [self.eos]:
-            tokens.append(self.eos)
-        return np.array(tokens, np.int32)
+        return self.with_special(buffer[:count]) if add_special else buffer[:count].copy()
+
+    def with_special(self, tokens: Tokens) -> Tokens:
+        """With the BOS and EOS that the model asks for, unless they are there already."""
+        before = [self.bos] if self.adds_bos and tokens[:1].tolist() != [self.bos] else []
+        after = [self.eos] if self.adds_eos and tokens[-1:].tolist() != [self.eos] else []
+        return np.concatenate([np.array(before, np.int32), tokens, np.array(after, np.int32)])
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         """A token's bytes. A control token has none, unless `special`."""
@@ -94,6 +96,24 @@ class Vocabulary:
     @cached_property
     def end_tokens(self) -> list[int]:
         return list(filter(self.ends_generation, range(self.size)))
+
+    @cached_property
+    def controls(self) -> dict[str, int]:
+        """By their text, the tokens that only `parse_special` yields and only `special` shows."""
+        return {
+            self.spelling(token): token
+            for token in range(self.size if self.has_text else 0)
+            if llama.llama_vocab_get_attr(self._handle, token) & _HIDDEN and self.spelling(token)
+        }
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """Every token's bytes, control tokens' too."""
+        return [self.piece(token, special=True) for token in range(self.size)]
+
+    @cached_property
+    def longest_piece(self) -> int:
+        return max(map(len, self.pieces))
 
     @cached_property
     def suppressed_tokens(self) -> list[int]:
