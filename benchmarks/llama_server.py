@@ -4,8 +4,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,7 +12,8 @@ from pathlib import Path
 import httpx2
 
 from scripts.host import SetupError, cache_folder, locked, run, say
-from scripts.llama_wheel import PACKAGE, Recipe
+from scripts.llama_source import llama_source
+from scripts.llama_wheel import Recipe
 
 _CMAKE_ARGUMENTS = (
     "-DCMAKE_BUILD_TYPE=Release",
@@ -35,8 +34,7 @@ def build() -> Path:
     with locked(folder.with_name(f"{recipe.key}.lock")):
         if not program.exists():
             say("Compiling llama-server. This takes about 15 minutes on two cores, once.")
-            work = folder / "work"
-            source = _source(recipe.version, work)
+            source, work = llama_source(), folder / "work"
             failure = "llama-server could not be built; the reason is above."
             run("cmake", "-S", source, "-B", work / "build", *_CMAKE_ARGUMENTS, failure=failure)
             jobs = f"-j{os.cpu_count()}"
@@ -44,20 +42,6 @@ def build() -> Path:
             (work / "build/bin/llama-server").rename(program)
             shutil.rmtree(work)
     return program
-
-
-def _source(version: str, work: Path) -> Path:
-    source = work / "source"
-    if not source.exists():
-        run(
-            *(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", work),
-            *("--no-binary", PACKAGE, f"{PACKAGE}=={version}"),
-            failure=f"The source of {PACKAGE} could not be downloaded.",
-        )
-        with tarfile.open(next(work.glob("*.tar.gz"))) as archive:
-            archive.extractall(work / "unpacked", filter="data")
-        next(work.glob("unpacked/*/vendor/llama.cpp")).rename(source)
-    return source
 
 
 class Server:

@@ -6,10 +6,11 @@ from paceline.api.llm import LLM
 from paceline.api.streams import AsyncStream, Stream
 from paceline.chat import Message
 from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
-from paceline.engine.results import Acceptance, Chunk, Metrics, Reply, Stats
+from paceline.engine.results import Acceptance, Chunk, Metrics, Reply, Stats, Timing, ToolCall
 from paceline.errors import (
     BatchError,
     ClosedError,
+    DeadEndError,
     DownloadError,
     DrafterError,
     GenerationError,
@@ -36,6 +37,7 @@ __all__ = [
     "CachedModel",
     "Chunk",
     "ClosedError",
+    "DeadEndError",
     "Device",
     "DownloadError",
     "Draft",
@@ -57,7 +59,9 @@ __all__ = [
     "ResourceError",
     "Stats",
     "Stream",
+    "Timing",
     "TokenLogprob",
+    "ToolCall",
     "Verdict",
     "list_devices",
     "list_models",

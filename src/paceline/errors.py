@@ -54,6 +54,10 @@ class GenerationError(PacelineError):
     """The model failed while it was computing a reply."""
 
 
+class DeadEndError(GenerationError):
+    """A request's own options leave no token to choose."""
+
+
 class BatchError(PacelineError):
     """A batch is incomplete. `results` has the reply or error of each prompt read, in order."""
 

@@ -19,7 +19,8 @@ def test_text_parts_are_joined_in_a_copy():
 
 @pytest.mark.parametrize("content", [{"content": None}, {}], ids=["none", "absent"])
 def test_tool_calls_need_no_content(content):
-    call = {"role": "assistant", "tool_calls": [{"id": "1"}]}
+    made = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {}}}
+    call = {"role": "assistant", "tool_calls": [made]}
     assert checked_messages((call | content,)) == [call | {"content": ""}]
 
 

@@ -74,9 +74,9 @@ def test_a_transcript_closes_the_final_assistant_message():
     assert transcript.endswith("So.<|im_end|>\n")
 
 
-def test_tool_calls_cannot_be_continued():
-    with pytest.raises(PromptError, match="cannot be continued"):
-        render(None, [QUESTION, assistant(None, tool_calls=[{"id": "1"}])])
+def test_libllama_s_own_templates_go_by_name_and_keep_every_character():
+    text = render("llama3", [{"role": "user", "content": "a\0é"}])
+    assert text.startswith("<|start_header_id|>user<|end_header_id|>\n\na\0é<|eot_id|>")
 
 
 @pytest.mark.parametrize(

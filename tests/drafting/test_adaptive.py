@@ -29,7 +29,9 @@ class Request:
     prompt_length: int
     length: int
     spare: int  # tokens that its limit allows beyond its end
-    sampler: object = field(default_factory=lambda: SimpleNamespace(is_greedy=True))
+    sampler: object = field(
+        default_factory=lambda: SimpleNamespace(is_greedy=True, constraint=None)
+    )
 
     @property
     def tokens(self):

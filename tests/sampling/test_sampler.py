@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.options import RequestOptions
-from paceline.sampling import filters
 from paceline.sampling.sampler import Sampler
 
 LOGITS = np.random.default_rng(0).normal(size=24).astype(np.float32) * 1.5
@@ -115,5 +114,7 @@ def test_filters_keep_what_a_full_sort_would(size, seed, top_k, top_p, min_p, ba
     random = np.random.default_rng(seed)
     logits = (random.normal(size=size) * 3).round(1).astype(np.float32)  # with many ties
     logits[:-1][random.random(size - 1) < banned_share] = -np.inf
-    kept = filters.survivors(logits, float(logits.max()), top_k, top_p, min_p)
+    filtering = sampler(top_k=top_k, top_p=top_p, min_p=min_p)
+    filtering.choose(logits, HISTORY)
+    kept = np.isfinite(filtering.last_logits(size)).nonzero()[0]
     assert sorted(kept) == sorted(kept_by_definition(logits, top_k, top_p, min_p))

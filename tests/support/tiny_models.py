@@ -65,6 +65,8 @@ def write_model(
     tied=False,
     vocabulary="lower",
     padding=0,
+    controls=(),
+    added=(),
     duplicate_token=False,
     chat_template=CHATML,
     metadata=None,
@@ -80,13 +82,18 @@ def write_model(
         (and gpt-oss cannot).
     vocabulary: "upper" has other texts for the same ids, so the two cannot draft for each other.
     padding: the number of unused tokens after the vocabulary.
+    controls, added: the texts of further control tokens, and of user-defined ones.
     duplicate_token: give two tokens one text, which makes libllama abort at load.
     metadata: keys to add, to replace, or (with None) to leave out. "{arch}" stands for `kind`.
     shards: the number of files to split the model into; the first is returned.
     """
     default_width, default_type = (256, "TQ2_0") if kind == "bitnet" else (64, "F32")
     matrix_type = GGMLQuantizationType[weight_type or default_type]
-    sizes = Sizes(width or default_width, VOCABULARY_SIZE + padding, context_length, sliding_window)
+    extras = dict.fromkeys(controls, TokenType.CONTROL) | dict.fromkeys(
+        added, TokenType.USER_DEFINED
+    )
+    tokens = VOCABULARY_SIZE + len(extras) + padding
+    sizes = Sizes(width or default_width, tokens, context_length, sliding_window)
     layout = LAYOUTS[kind](sizes)
     shapes = layout.shapes
     if tied:
@@ -96,7 +103,7 @@ def write_model(
     table_gain = TABLE_GAIN / (sizes.width**0.5 if kind.startswith("gemma") else 1)
     keys = {
         **{f"{kind}.{key}": value for key, value in layout.keys.items()},
-        **_tokenizer_keys(VOCABULARIES[vocabulary], padding, duplicate_token),
+        **_tokenizer_keys(VOCABULARIES[vocabulary], extras, padding, duplicate_token),
         "tokenizer.chat_template": chat_template,
         **{key.replace("{arch}", kind): value for key, value in (metadata or {}).items()},
     }
@@ -121,13 +128,14 @@ def write_model(
     return writer.format_shard_names(Path(path))[0]
 
 
-def _tokenizer_keys(pieces, padding, duplicate_token):
+def _tokenizer_keys(pieces, extras, padding, duplicate_token):
     tokens = [
         ("<unk>", TokenType.UNKNOWN),
         ("<s>", TokenType.CONTROL),
         ("</s>", TokenType.CONTROL),
         *((f"<0x{byte:02X}>", TokenType.BYTE) for byte in range(256)),
         *((piece, TokenType.NORMAL) for piece in pieces),
+        *extras.items(),
         *((f"[PAD{index}]", TokenType.UNUSED) for index in range(padding)),
     ]
     if duplicate_token:

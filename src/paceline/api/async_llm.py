@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
-from paceline.api.intake import Conversation, Prompt
+from paceline.api.intake import Conversation, Messages, Prompt
 from paceline.api.streams import AsyncStream, deliver_to
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
@@ -32,11 +32,12 @@ class AsyncLLM(BaseLLM):
 
     async def chat(self, messages: Conversation, **options: Any) -> Reply:
         """Reply to a conversation, written down by the model's chat template."""
-        return await self.generate(self.apply_template(messages, **options), **options)
+        async with self._start(Messages(messages), options, streams=False) as stream:
+            return await stream.result()
 
     def stream_chat(self, messages: Conversation, **options: Any) -> AsyncStream:
         """As `chat`, a chunk at a time. The request starts at once."""
-        return self.stream(self.apply_template(messages, **options), **options)
+        return self._start(Messages(messages), options, streams=True)
 
     @overload
     async def generate_many(
@@ -110,7 +111,9 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _start(self, prompt: Prompt, keywords: dict[str, Any], *, streams: bool) -> AsyncStream:
+    def _start(
+        self, prompt: Prompt | Messages, keywords: dict[str, Any], *, streams: bool
+    ) -> AsyncStream:
         events: asyncio.Queue[Event] = asyncio.Queue()
         options = self._runtime.options(keywords)
         request = self._runtime.submit(prompt, options, deliver_to(events), streams=streams)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from paceline.api.intake import Messages
 from paceline.api.runtime import Runtime
 from paceline.engine.request import Event, Request
 from paceline.engine.results import Reply
@@ -55,7 +56,7 @@ class Batch:
         index = len(self._results)
         self._results.append(None)
         try:
-            prompt = self._runtime.render(item, self._options) if self._is_chat else item
+            prompt = Messages(item) if self._is_chat else item
             self.in_flight[index] = self._runtime.submit(
                 prompt, self._options, lambda event: self._deliver((index, event))
             )

@@ -12,6 +12,9 @@ class ModelInfo:
     tags: tuple[str, ...]
     architecture: str
     parameters: int
+    weight_bytes: int
+    width: int
+    training_ctx_size: int
     vocabulary_size: int
     ctx_size: int
     """The most tokens that one request may have, prompt and reply together."""

@@ -5,19 +5,25 @@ import math
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from paceline.api.loading import Loaded
-from paceline.chat import ChatTemplate, Message
+from paceline.api.reading import ChatReader
+from paceline.chat import Chat, ChatTemplate, Message, Turn
 from paceline.drafting.chain import Bounds
+from paceline.drafting.forced import Forced
 from paceline.engine.output import Output
 from paceline.engine.request import Listener, Request
 from paceline.errors import OptionError, PromptError, PromptTooLongError
 from paceline.native.arrays import Tokens
 from paceline.native.model import Model
 from paceline.options import LoadOptions, RequestOptions
+from paceline.sampling.constraint import Constraint
+from paceline.sampling.grammars import requested_grammar
+from paceline.sampling.lexicon import Lexicon
 from paceline.sampling.sampler import Sampler
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens
@@ -30,44 +36,86 @@ _FILE_DEFAULTS = {
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
     "penalty_last_n": "repeat_last_n",
+    "sequence": "samplers",
+    **{name: name for name in ("xtc_probability", "xtc_threshold")},
+    **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
 }
 _RENDER_ARGUMENTS = {"self", "messages"}
+_FORMS = ("json_schema", "response_format", "grammar", "regex")  # a request's own replaces any
+_QUICKLY_TOKENIZED = 100_000  # characters
+
+
+class Messages(NamedTuple):
+    """A conversation, where a prompt could stand too."""
+
+    conversation: Conversation
 
 
 class Intake:
-    def __init__(self, loaded: Loaded, options: LoadOptions, defaults: RequestOptions) -> None:
+    def __init__(
+        self, loaded: Loaded, options: LoadOptions, defaults: RequestOptions, template: str | None
+    ) -> None:
         self._loaded = loaded
         self._model = loaded.context.model
-        self._vocabulary = self._model.vocabulary
+        self._vocabulary = vocabulary = self._model.vocabulary
         self._load_options = options
         self._defaults = _file_defaults(self._model) | defaults.given()
-        self._template = ChatTemplate(
-            options.chat_template or self._model.chat_template,
-            bos_token=self._vocabulary.spelling(self._vocabulary.bos),
-            eos_token=self._vocabulary.spelling(self._vocabulary.eos),
+        self._lexicon = lru_cache(maxsize=4)(partial(Lexicon, vocabulary))
+        self.chat = Chat(
+            ChatTemplate(
+                template or self._model.chat_template,
+                bos_token=vocabulary.spelling(vocabulary.bos),
+                eos_token=vocabulary.spelling(vocabulary.eos),
+                jinja=options.jinja,
+            ),
+            vocabulary,
         )
 
     def options(self, keywords: Mapping[str, Any]) -> RequestOptions:
         """A request's own, then those given at load, then the file's, then llama-server's."""
-        options = RequestOptions.parse(keywords)
-        options = options.model_copy(update=self._defaults | options.given())
+        own = RequestOptions.parse(keywords)
+        values = self._defaults | own.given()
+        if own.constraint_name:
+            values = {k: v for k, v in values.items() if k not in _FORMS or k in own.given()}
+        variables = {**self._defaults.get("chat_template_kwargs", {}), **own.chat_template_kwargs}
+        options = own.model_copy(update=values | {"chat_template_kwargs": variables})
         loaded = ["auto", "none", *(drafter.name for drafter in self._loaded.drafters)]
         if unknown := set(options.spec_type).difference(loaded):
             raise OptionError(
                 f"Invalid spec_type {min(unknown)!r}: this model has {', '.join(loaded)}."
             )
-        if reserved := _RENDER_ARGUMENTS & options.chat_template_kwargs.keys():
+        if reserved := _RENDER_ARGUMENTS & variables.keys():
             raise OptionError(f"chat_template_kwargs cannot set {min(reserved)!r}.")
+        if options.id_slot >= (slots := self._loaded.context.sequences):
+            raise OptionError(f"Invalid id_slot {options.id_slot}: there are {slots} slots.")
+        if options.ignore_eos and options.constraint_name:
+            raise OptionError(f"ignore_eos cannot be combined with {options.constraint_name}.")
         self._bias(options)
         return options
 
-    def render(self, messages: Conversation, options: RequestOptions) -> str:
-        return self._template.render(messages, **options.chat_template_kwargs)
+    def check_defaults(self) -> None:
+        """So that a fault in them shows at load, and not in every request."""
+        options = self.options({})
+        _constraint(self._lexicon(frozenset()), 0, options, None)
 
     def request(
-        self, prompt: Prompt, options: RequestOptions, listener: Listener, *, streams: bool
+        self,
+        prompt: Prompt | Messages,
+        options: RequestOptions,
+        listener: Listener,
+        *,
+        streams: bool,
     ) -> Request:
-        tokens = self._tokens(prompt)
+        turn = None
+        if isinstance(prompt, Messages):
+            turn = self.chat.turn(prompt.conversation, options)
+            self.check_length(turn.text)
+            tokens = self._tokens(turn.tokenize())
+            if turn.parser:
+                # It reads step by step, since a whole reply at once would hold the others up.
+                listener, streams = ChatReader(turn.parser, listener, streams=streams), True
+        else:
+            tokens = self._tokens(prompt)
         encoder_input = None
         if self._model.has_encoder:
             if len(tokens) > (most := self._loaded.context.pass_tokens):
@@ -78,22 +126,40 @@ class Intake:
             encoder_input, tokens = tokens, np.array([self._model.decoder_start], np.int32)
         if len(tokens) >= self._loaded.ctx_size:
             raise PromptTooLongError(len(tokens), self._loaded.ctx_size)
+
+        preserved = {text for text in options.preserved_tokens if text in self._vocabulary.controls}
+        lexicon = self._lexicon(frozenset(preserved).union(turn.shown if turn else ()))
+        constraint = _constraint(lexicon, len(tokens), options, turn)
         seed = options.seed if options.seed >= 0 else secrets.randbits(32)
+        bias = self._bias(options)
         return Request(
             tokens,
             max_tokens=options.max_tokens,
             ctx_size=self._loaded.ctx_size,
-            sampler=Sampler(options, seed, len(tokens), self._bias(options)),
-            output=Output(self._vocabulary, options),
-            bounds=self._bounds(options),
+            sampler=Sampler(
+                options, seed, len(tokens), bias, piece=lexicon.piece, constraint=constraint
+            ),
+            output=Output(lexicon, options, streams=streams),
+            bounds=self._bounds(options, is_constrained=constraint is not None),
             reuses_cache=options.cache_prompt,
             listener=listener,
             streams=streams,
+            reports_progress=options.return_progress,
+            wanted_slot=options.id_slot if options.id_slot >= 0 else None,
             encoder_input=encoder_input,
         )
 
+    def check_length(self, text: str) -> None:
+        """Refuse a text that cannot fit however it is split, without the time that would take."""
+        ctx_size = self._loaded.ctx_size
+        if len(text) > max(8 * ctx_size, _QUICKLY_TOKENIZED) and self._vocabulary.has_text:
+            fewest = len(text) // self._vocabulary.longest_piece
+            if fewest >= ctx_size:
+                raise PromptTooLongError(fewest, ctx_size)
+
     def _tokens(self, prompt: Prompt) -> Tokens:
         if isinstance(prompt, str):
+            self.check_length(prompt)
             tokens = self._vocabulary.tokenize(prompt, add_special=True)
         elif isinstance(prompt, bytes | bytearray | Mapping | Set):
             raise PromptError(f"A prompt is a string or token ids, not {type(prompt).__name__}.")
@@ -120,16 +186,30 @@ class Intake:
         )
         return bias | dict.fromkeys(banned, -math.inf)
 
-    def _bounds(self, options: RequestOptions) -> Bounds:
+    def _bounds(self, options: RequestOptions, *, is_constrained: bool) -> Bounds:
         load = self._load_options
         drafters = frozenset(drafter.name for drafter in self._loaded.drafters)
         if "auto" not in options.spec_type:
             drafters &= set(options.spec_type)
+        if not is_constrained:
+            drafters -= {Forced.name}
         n_max = load.draft_tokens if options.spec_n_max is None else options.spec_n_max
         n_max = min(n_max, self._loaded.draft_room) if drafters else 0
         n_min = load.spec_draft_n_min if options.spec_n_min is None else options.spec_n_min
         p_min = load.spec_draft_p_min if options.spec_p_min is None else options.spec_p_min
         return Bounds(drafters if n_max else frozenset(), n_max, min(n_min, n_max), p_min)
+
+
+def _constraint(
+    lexicon: Lexicon, prompt_length: int, options: RequestOptions, turn: Turn | None
+) -> Constraint | None:
+    grammar, budget = (turn.grammar, turn.budget) if turn else (requested_grammar(options), None)
+    if not grammar and not budget:
+        return None
+    matcher = lexicon.matcher(grammar) if grammar else None
+    is_lazy = options.grammar_lazy and options.constraint_name
+    triggers = options.grammar_triggers if is_lazy else ()
+    return Constraint(lexicon, prompt_length, matcher, triggers, budget)
 
 
 def _file_defaults(model: Model) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, overload
 
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
-from paceline.api.intake import Conversation, Prompt
+from paceline.api.intake import Conversation, Messages, Prompt
 from paceline.api.streams import Stream
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
@@ -26,11 +26,12 @@ class LLM(BaseLLM):
 
     def chat(self, messages: Conversation, **options: Any) -> Reply:
         """Reply to a conversation, written down by the model's chat template."""
-        return self.generate(self.apply_template(messages, **options), **options)
+        with self._start(Messages(messages), options, streams=False) as stream:
+            return stream.result()
 
     def stream_chat(self, messages: Conversation, **options: Any) -> Stream:
         """As `chat`, a chunk at a time. The request starts at once."""
-        return self.stream(self.apply_template(messages, **options), **options)
+        return self._start(Messages(messages), options, streams=True)
 
     @overload
     def generate_many(
@@ -108,7 +109,9 @@ class LLM(BaseLLM):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, prompt: Prompt, keywords: dict[str, Any], *, streams: bool) -> Stream:
+    def _start(
+        self, prompt: Prompt | Messages, keywords: dict[str, Any], *, streams: bool
+    ) -> Stream:
         events: SimpleQueue[Event] = SimpleQueue()
         options = self._runtime.options(keywords)
         request = self._runtime.submit(prompt, options, events.put, streams=streams)

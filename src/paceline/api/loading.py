@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.caching.rollback import choose_rollback
+from paceline.drafting.forced import Forced
 from paceline.drafting.lookup import Lookup
 from paceline.drafting.protocol import Drafter
 from paceline.drafting.recycle import Recycle
@@ -21,7 +22,7 @@ from paceline.native.header import ModelFiles, read_headers
 from paceline.native.model import Model
 from paceline.native.rehearsal import rehearse
 from paceline.options import LoadOptions
-from paceline.options.speculation import MAX_DRAFT_TOKENS
+from paceline.options.speculation import DRAFTERS, MAX_DRAFT_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
         return Loaded(context, ctx_size, (), 0)
 
     drafters: list[Drafter] = [
-        drafter for drafter in (Lookup(), Recycle()) if drafter.name in names
+        drafter for drafter in (Forced(), Lookup(), Recycle()) if drafter.name in names
     ]
     drafters += extra_drafters
     if draft_files:
@@ -86,7 +87,7 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
 def _drafter_names(options: LoadOptions, extra: Sequence[Drafter]) -> set[str]:
     names = set(options.spec_type) - {"auto", "none"}
     if "auto" in options.spec_type:
-        names |= {"lookup", "recycle", *["draft-simple"] * (options.draft_source is not None)}
+        names |= set(DRAFTERS) - ({"draft-simple"} if options.draft_source is None else set())
     elif names and options.draft_source and "draft-simple" not in names:
         logger.warning("The draft model is not used, since spec_type leaves out draft-simple.")
     taken = {"auto", "none", *names}

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from paceline.api.info import ModelInfo
-from paceline.api.intake import Conversation, Intake, Prompt
+from paceline.api.intake import Conversation, Intake, Messages, Prompt
 from paceline.api.loading import load
+from paceline.chat import Chat
+from paceline.chat.template import given_template
 from paceline.drafting.adaptive import AdaptiveController
 from paceline.drafting.controller import FixedController
 from paceline.drafting.protocol import Drafter
@@ -20,6 +22,7 @@ from paceline.engine.request import Listener, Request
 from paceline.engine.results import Metrics
 from paceline.errors import ClosedError
 from paceline.native.params import thread_counts
+from paceline.native.vocabulary import Vocabulary
 from paceline.options import LoadOptions, RequestOptions
 
 logger = logging.getLogger(__name__)
@@ -30,13 +33,15 @@ class Runtime:
         self, options: LoadOptions, defaults: RequestOptions, drafters: Sequence[Drafter]
     ) -> None:
         self._options = options
-        self._lock = threading.RLock()  # keeps the vocabulary alive while a caller reads it
+        self._readers = 0  # callers that need the vocabulary to stay alive
+        self._reading = threading.Condition()
         self._is_closed = self._is_stepping = False
         self._resources = ExitStack()
+        template = given_template(options)
         try:
             self._loaded = loaded = load(options, drafters, self._resources)
-            self._intake = Intake(loaded, options, defaults)
-            self._intake.options({})
+            self._intake = Intake(loaded, options, defaults, template)
+            self._intake.check_defaults()
         except BaseException:
             # After Ctrl-C the warm-up may still be running, so this has to queue behind it.
             compute_thread.post(self._resources.close)
@@ -52,10 +57,16 @@ class Runtime:
 
     @contextmanager
     def _open(self) -> Iterator[None]:
-        with self._lock:
+        with self._reading:
             if self._is_closed:
                 raise ClosedError("The model has been closed.")
+            self._readers += 1
+        try:
             yield
+        finally:
+            with self._reading:
+                self._readers -= 1
+                self._reading.notify_all()
 
     @property
     def info(self) -> ModelInfo:
@@ -68,6 +79,9 @@ class Runtime:
                 tags=self._options.tags,
                 architecture=model.files.architecture,
                 parameters=model.parameters,
+                weight_bytes=model.files.weight_bytes,
+                width=model.width,
+                training_ctx_size=model.training_context,
                 vocabulary_size=model.vocabulary.size,
                 ctx_size=self._loaded.ctx_size,
                 parallel=context.sequences,
@@ -81,6 +95,23 @@ class Runtime:
     @property
     def metrics(self) -> Metrics:
         return self._engine.metrics
+
+    @property
+    def running(self) -> list[Request]:
+        return self._engine.running
+
+    @property
+    def chat(self) -> Chat:
+        return self._intake.chat
+
+    @contextmanager
+    def vocabulary(self) -> Iterator[Vocabulary]:
+        with self._open():
+            yield self._vocabulary
+
+    def check_length(self, text: str) -> None:
+        with self._open():
+            self._intake.check_length(text)
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         with self._open():
@@ -98,10 +129,20 @@ class Runtime:
             return self._intake.options(keywords)
 
     def render(self, messages: Conversation, options: RequestOptions) -> str:
-        return self._intake.render(messages, options)
+        with self._open():
+            return self.chat.turn(messages, options).text
+
+    def count(self, messages: Conversation, options: RequestOptions) -> int:
+        with self._open():
+            return len(self.chat.turn(messages, options).tokenize())
 
     def submit(
-        self, prompt: Prompt, options: RequestOptions, listener: Listener, *, streams: bool = False
+        self,
+        prompt: Prompt | Messages,
+        options: RequestOptions,
+        listener: Listener,
+        *,
+        streams: bool = False,
     ) -> Request:
         """Raises at once if the prompt is bad. Otherwise the listener hears how it ends."""
         with self._open():
@@ -118,9 +159,10 @@ class Runtime:
         compute_thread.post(self._cancel_all)
 
     def close(self) -> None:
-        with self._lock:
+        with self._reading:
             self._is_closed = True
             self.cancellations += 1
+            self._reading.wait_for(lambda: not self._readers)
         compute_thread.call(self._free)
 
     def abandon(self) -> None:

@@ -11,6 +11,8 @@ from paceline.native.context import Context
 # A smaller share of a prompt is usually just the chat template's opening, and not worth the
 # conversation that reusing it would overwrite.
 _WORTHWHILE_SHARE = 0.1
+# Drafts use only empty cells, so a cache that has to give way leaves some for them.
+_SPARE_CELLS = 256
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:
@@ -34,17 +36,22 @@ class SlotPool:
         self._idle = list(self._slots)  # least recently used first
 
     @property
-    def has_idle(self) -> bool:
-        return bool(self._idle)
+    def idle_cells(self) -> int:
+        return sum(len(slot.tokens) for slot in self._idle)
 
-    def acquire(self, prompt: Tokens, *, reuse: bool) -> Slot:
+    def idle(self, sequence: int | None = None) -> list[Slot]:
+        """All that are idle, or only that one."""
+        return [slot for slot in self._idle if sequence in (None, slot.sequence)]
+
+    def acquire(self, prompt: Tokens, *, reuse: bool, sequence: int | None = None) -> Slot:
         """An idle slot that holds as much of `prompt` as possible, and nothing else. The last
         token is always left to compute, for its logits."""
-        shared = {slot: common_prefix(slot.tokens, prompt[:-1]) * reuse for slot in self._idle}
-        slot = max(self._idle, key=shared.__getitem__)
+        choices = self.idle(sequence)
+        shared = {slot: common_prefix(slot.tokens, prompt[:-1]) * reuse for slot in choices}
+        slot = max(choices, key=shared.__getitem__)
         loses_most = shared[slot] < len(slot.tokens) / 2
         if not shared[slot] or (loses_most and shared[slot] < _WORTHWHILE_SHARE * len(prompt)):
-            slot = min(self._idle, key=lambda idle: len(idle.tokens) > 0)
+            slot = min(choices, key=lambda idle: len(idle.tokens) > 0)
         self._idle.remove(slot)
         self.rewind(slot, shared[slot])
         return slot
@@ -59,6 +66,8 @@ class SlotPool:
     def make_room(self, cells: int) -> None:
         """Free this many cells, from the ends of the idle slots that have waited longest."""
         missing = cells - self._context.cells + sum(len(slot.tokens) for slot in self._slots)
+        if missing > 0:
+            missing += min(_SPARE_CELLS, self._context.cells // 16)
         for slot in self._idle:
             if missing <= 0:
                 break

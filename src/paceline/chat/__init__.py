@@ -1,6 +1,7 @@
-"""Conversations, and the model's own way of writing them down."""
+"""Conversations: writing them down for a model, and reading its thinking and its calls."""
 
 from paceline.chat.messages import Message
 from paceline.chat.template import ChatTemplate
+from paceline.chat.turn import Chat, Turn
 
-__all__ = ["ChatTemplate", "Message"]
+__all__ = ["Chat", "ChatTemplate", "Message", "Turn"]

@@ -1,5 +1,6 @@
 """Check a conversation, and put it in the one form that templates are written for."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -28,7 +29,8 @@ def _checked(message: object, where: str) -> Message:
     if not isinstance(role, str) or not role:
         raise PromptError(f'{where} needs a role such as "system", "user" or "assistant".')
     if content is None:
-        if not message.get("tool_calls"):
+        may_be_null = "content" in message and role in ("assistant", "tool")
+        if not (may_be_null or message.get("tool_calls") or message.get("reasoning_content")):
             raise PromptError(f"{where} needs content, since it has no tool_calls.")
         content = ""  # Many templates fail on None, or print it.
     elif _is_list(content):
@@ -39,7 +41,35 @@ def _checked(message: object, where: str) -> Message:
         raise PromptError(
             f"{where}.content must be a string or a list of text parts, not {_kind(content)}."
         )
-    return {**message, "content": content}
+    checked = {**message, "role": "system" if role == "developer" else role, "content": content}
+    if not isinstance(message.get("reasoning_content") or "", str):
+        raise PromptError(f"{where}.reasoning_content must be a string.")
+    if calls := message.get("tool_calls"):
+        if not _is_list(calls):
+            raise PromptError(f"{where}.tool_calls must be a list, not {_kind(calls)}.")
+        checked["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    return checked
+
+
+def _call(call: object, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name)} as function} if isinstance(call, Mapping):
+            usable = {"name": name, "arguments": arguments_object(function.get("arguments"))}
+            return {"id": str(call.get("id") or ""), "type": "function", "function": usable}
+    raise PromptError(
+        f'{where} must have the form {{"function": {{"name": ..., "arguments": ...}}}}.'
+    )
+
+
+def arguments_object(arguments: object) -> Mapping[str, Any]:
+    """Templates want an object. A call that was cut short must not end its conversation, so
+    what is no object is kept as the value of one."""
+    try:
+        value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {}
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, TypeError, RecursionError):
+        value = arguments
+    return value if isinstance(value, Mapping) else {"arguments": arguments}
 
 
 def _text_of(part: object, where: str) -> str:

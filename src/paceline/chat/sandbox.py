@@ -4,6 +4,7 @@ A template comes with a downloaded file, so it runs in a sandbox and cannot chan
 """
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
 from typing import NoReturn
 
@@ -45,6 +46,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # what `map` gives
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -1,5 +1,6 @@
 """Turn a conversation into the text that a model was trained to continue."""
 
+import re
 import uuid
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +11,9 @@ from jinja2.exceptions import SecurityError
 
 from paceline.chat.messages import Message, checked_messages
 from paceline.chat.sandbox import RefusalError, compile_template
-from paceline.errors import ModelError, PromptError
+from paceline.errors import ModelError, OptionError, PromptError
+from paceline.native.templates import apply_builtin, builtin_names
+from paceline.options import LoadOptions
 
 CHATML = """\
 {% for message in messages %}
@@ -23,14 +26,31 @@ CHATML = """\
 """
 
 
+def given_template(options: LoadOptions) -> str | None:
+    """The source or the name that is to replace the model's own."""
+    source, name = options.chat_template, "chat_template"
+    if path := options.chat_template_file:
+        try:
+            source, name = path.read_text("utf-8-sig"), "chat_template_file"
+        except (OSError, UnicodeError) as error:
+            raise OptionError(f"Cannot read the chat_template_file: {_clause(error)}.") from None
+    if source is not None and source not in builtin_names() and not re.search(r"\{[{%]", source):
+        names = ", ".join(builtin_names())
+        raise OptionError(f"Invalid {name}: it should be Jinja source, or one of {names}.")
+    return source
+
+
 class ChatTemplate:
-    """A model's Jinja chat template. A `source` of None or "chatml" selects ChatML.
+    """A model's Jinja chat template, or by its name one of libllama's. The default is ChatML.
 
     It is compiled on first use, so that a file with a broken one still generates from raw text.
     """
 
-    def __init__(self, source: str | None, *, bos_token: str, eos_token: str) -> None:
+    def __init__(
+        self, source: str | None, *, bos_token: str, eos_token: str, jinja: bool = True
+    ) -> None:
         self.source = source if source and source != "chatml" else CHATML
+        self._is_builtin = not jinja or self.source in builtin_names()
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
 
     def render(
@@ -39,24 +59,23 @@ class ChatTemplate:
         messages: Sequence[Message],
         *,
         add_generation_prompt: bool = True,
+        continues: bool = True,
         **template_kwargs: Any,
     ) -> str:
         """The prompt for the assistant's next words. Keywords become template variables.
 
-        If the last message is the assistant's, it is left open for the model to continue.
+        If the last message is the assistant's, it is left open if the model `continues` it.
         With `add_generation_prompt` off, the result is a transcript in which every turn is closed.
         """
         conversation = checked_messages(messages)
-        if add_generation_prompt and conversation[-1]["role"] == "assistant":
+        if add_generation_prompt and continues and conversation[-1]["role"] == "assistant":
             return self._continue_last(conversation, template_kwargs)
         return self._fill(conversation, add_generation_prompt, template_kwargs)
 
     def _continue_last(self, conversation: list[Message], variables: dict[str, Any]) -> str:
         *history, last = conversation
-        if last.get("tool_calls"):
-            raise PromptError(
-                "The last message has tool_calls and cannot be continued; add the tools' results."
-            )
+        if history and history[-1]["role"] == "assistant":
+            raise PromptError("The messages end with two of the assistant; join them into one.")
         # Only the template knows what goes between the role and the words (a channel, an empty
         # thought), so let it write the whole turn, and cut where the words end.
         cut = uuid.uuid4().hex
@@ -67,6 +86,12 @@ class ChatTemplate:
     def _fill(
         self, conversation: list[Message], add_generation_prompt: bool, variables: dict[str, Any]
     ) -> str:
+        if self._is_builtin:
+            turns = [(message["role"], message["content"]) for message in conversation]
+            texts = (
+                apply_builtin(t, turns, add_generation_prompt) for t in (self.source, "chatml")
+            )
+            return next(text for text in texts if text is not None)
         template = self._template
         try:
             return template.render(

@@ -5,19 +5,17 @@ import json
 import os
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import click
 
 from paceline.errors import OptionError
 from paceline.options import Options
-from paceline.options.base import flag_of
+from paceline.options.base import SWITCH_WORDS, flag_of
 
 _PREFIX = "LLAMA_ARG_"
-_SWITCH_WORDS = dict.fromkeys(("true", "1", "on", "enabled"), True) | dict.fromkeys(
-    ("false", "0", "off", "disabled"), False
-)
 _LOGIT_BIAS = re.compile(r"(\d+)([+-](?:inf|\d+\.?\d*|\.\d+))")
 _METAVARS = {int: "N", float: "X"}
 
@@ -25,14 +23,16 @@ _METAVARS = {int: "N", float: "X"}
 class Command(click.Command):
     """Reads flags as llama.cpp does: `_` is `-` in a long one, and short ones are never bundled."""
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        takes_value = {
+    def takes_value(self, ctx: click.Context) -> dict[str, bool]:
+        return {
             flag: not param.is_flag
             for param in self.get_params(ctx)
             if isinstance(param, click.Option)
             for flag in (*param.opts, *param.secondary_opts)
         }
-        args, is_value = list(args), False
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        args, is_value, takes_value = list(args), False, self.takes_value(ctx)
         for index, arg in enumerate(args):
             if arg == "--" and not is_value:
                 break
@@ -53,9 +53,9 @@ class Command(click.Command):
 class FlagSet:
     """The flags of one option class. Values stay text until that class checks them."""
 
-    def __init__(self, kind: type[Options], *, without: Iterable[str] = ()) -> None:
+    def __init__(self, kind: type[Options]) -> None:
         self._kind = kind
-        self._names = [name for name in kind.model_fields if name not in set(without)]
+        self._names = [name for name in kind.model_fields if kind.flags(name).has_flag]
 
     def __call__(self, command: click.Command) -> click.Command:
         command.params += map(self._declare, self._names)
@@ -80,9 +80,9 @@ class FlagSet:
             switch = [name, f"{own}/{negation}", *aliases, *negations]
             default = "on" if field.default else "off"
             return click.Option(switch, default=None, help=f"{description} [{default}]")
-        if field.default not in (None, (), {}):
+        if field.default not in (None, (), {}, ""):
             shown = ",".join(field.default) if isinstance(field.default, tuple) else field.default
-            description += f" [{shown}]"
+            description += f" [{str(shown).encode('unicode_escape').decode()}]"
         return click.Option(
             [name, own, *aliases],
             default=None,
@@ -101,9 +101,9 @@ class FlagSet:
             return text or None
         if f"{_PREFIX}NO_{suffix}" in os.environ:
             return False
-        if text and text.lower() not in _SWITCH_WORDS:
+        if text and text.lower() not in SWITCH_WORDS:
             raise OptionError(f"{_PREFIX}{suffix} should be true or false, not {text!r}.")
-        return _SWITCH_WORDS[text.lower()] if text else None
+        return SWITCH_WORDS[text.lower()] if text else None
 
 
 def _metavar(annotation: Any) -> str:
@@ -128,11 +128,15 @@ def _read_logit_bias(texts: Iterable[str]) -> list[tuple[int, float]]:
     return biases
 
 
-def _read_template_kwargs(text: str) -> Any:
+def _read_json(name: str, text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
-        raise OptionError(f"Invalid chat_template_kwargs {text!r}: it is not JSON.") from None
+    except (ValueError, RecursionError):
+        raise OptionError(f"Invalid {name} {text!r:.80}: it is not JSON.") from None
 
 
-_READERS = {"logit_bias": _read_logit_bias, "chat_template_kwargs": _read_template_kwargs}
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "logit_bias": _read_logit_bias,
+    "dry_sequence_breakers": lambda texts: [text for text in texts if text != "none"],
+    **{name: partial(_read_json, name) for name in ("chat_template_kwargs", "json_schema")},
+}

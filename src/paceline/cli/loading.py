@@ -27,9 +27,9 @@ _load_flags = FlagSet(LoadOptions)
 
 def loads_model(command: click.Command) -> click.Command:
     command.params += [
-        click.Option(["-v", "--verbose"], is_flag=True, help="Log everything."),
+        click.Option(["-v", "--verbose", "--log-verbose"], is_flag=True, help="Log everything."),
         click.Option(
-            ["-lv", "--verbosity"],
+            ["-lv", "--verbosity", "--log-verbosity"],
             type=click.IntRange(0, _DEBUG),
             default=_DEFAULT_VERBOSITY,
             envvar="LLAMA_ARG_LOG_VERBOSITY",
@@ -85,6 +85,12 @@ def _start_log(verbosity: int) -> None:
     root.propagate = False
     root.setLevel(_LEVELS[verbosity])
     logging.getLogger("paceline.llama").setLevel(_LEVELS[verbosity if verbosity >= _TRACE else 0])
+
+
+def log_also_to(path: str) -> None:
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("paceline").addHandler(handler)
 
 
 def _print_devices(ctx: click.Context, _param: click.Parameter, is_given: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import click
 
-from paceline import LLM, Message, Reply, Stats, Stream, TokenLogprob
+from paceline import LLM, Message, Reply, Stream, TokenLogprob
 from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import loads_model, read_load_flags
 from paceline.cli.text import decode_text
@@ -23,9 +23,7 @@ logger = logging.getLogger(__name__)
 
 _INTERRUPTED = 130
 _PATIENCE = 2  # seconds
-_request_flags = FlagSet(
-    RequestOptions, without=("spec_type", "spec_n_max", "spec_n_min", "spec_p_min")
-)
+_request_flags = FlagSet(RequestOptions)
 
 
 @loads_model
@@ -126,7 +124,7 @@ def _chat(llm: LLM, messages: list[Message]) -> None:
             except PromptError as error:
                 click.echo(f"Error: {error} (/clear starts afresh.)", err=True)
             else:
-                messages += [_user(line), {"role": "assistant", "content": reply.text}]
+                messages += [_user(line), reply.message]
 
 
 def _read_turn() -> str | None:
@@ -143,16 +141,20 @@ def _read_turn() -> str | None:
 
 def _follow(stream: Stream, *, is_shown: bool) -> Reply:
     with stream, _cancel_on_interrupt(stream):
-        for chunk in stream:
-            if is_shown:
-                sys.stdout.write(chunk.text)
-                sys.stdout.flush()
+        was_thinking = False
+        for chunk in stream if is_shown else ():
+            if chunk.reasoning or (was_thinking and chunk.text):
+                was_thinking = bool(chunk.reasoning)
+                click.secho(chunk.reasoning or "\n\n", nl=False, err=True, dim=True)
+            sys.stdout.write(chunk.text)
+            sys.stdout.flush()
+        stream.result()
     reply = stream.result()
     if is_shown and not reply.text.endswith("\n"):
         click.echo()
     if reply.stats.stop_reason == "context":
         logger.warning("The reply stopped because the context is full.")
-    logger.info("%s", _summary(reply.stats))
+    logger.info("[%s]", reply.stats)
     return reply
 
 
@@ -166,25 +168,11 @@ def _cancel_on_interrupt(stream: Stream) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _summary(stats: Stats) -> str:
-    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
-    drafts = (
-        f"accepted {stats.draft_accepted_tokens} of {stats.draft_tokens} drafted "
-        f"({stats.acceptance_rate:.0%}), {stats.tokens_per_step:.2f} tokens a step"
-        if stats.draft_tokens
-        else "nothing drafted"
-    )
-    return (
-        f"[prompt {stats.prompt_tokens} tokens{cached} at {stats.prompt_tokens_per_second:.1f} "
-        f"tokens/s; reply {stats.generated_tokens} at {stats.tokens_per_second:.1f} tokens/s; "
-        f"{drafts}]"
-    )
-
-
 def _as_json(reply: Reply) -> dict[str, Any]:
     logprobs = {} if reply.logprobs is None else {"logprobs": list(map(_logprob, reply.logprobs))}
     return {
         "text": reply.text,
+        **({"reasoning": reply.reasoning} if reply.reasoning else {}),
         "tokens": reply.token_ids,
         **logprobs,
         "finish_reason": reply.finish_reason,

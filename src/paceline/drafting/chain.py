@@ -42,6 +42,11 @@ class Chain:
     def reach(self) -> float:
         return self.links[-1].reach if self.links else 1.0
 
+    def allows(self, token: int) -> bool:
+        """False for a guess that the request's grammar rules out."""
+        constraint = self.request.sampler.constraint
+        return constraint is None or constraint.allows(self.tokens, token)
+
     def extend(self) -> bool:
         """Append the winner of the last ballot, and say whether there is room for more."""
         ballot = self.ballots[-1]

@@ -103,7 +103,8 @@ class Speculator:
             if guess is None:
                 continue
             token, confidence = operator.index(guess[0]), min(float(guess[1]), 1.0)
-            if 0 <= token < self._vocabulary_size and confidence >= chain.bounds.p_min:
+            is_usable = 0 <= token < self._vocabulary_size and confidence >= chain.bounds.p_min
+            if is_usable and chain.allows(token):
                 chain.ballots[-1].add(name, Guess(token, confidence))
         self._controller.record_guesses(name, chains, before, seconds)
 

@@ -12,7 +12,6 @@ from paceline.engine.request import Request
 from paceline.engine.results import Metrics
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.verify import verify
-from paceline.errors import GenerationError
 from paceline.native.arrays import Logits
 from paceline.native.context import Context, Span
 
@@ -20,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Not thread-safe: all but `metrics` belongs to the compute thread."""
+    """Not thread-safe: all but `metrics` and `running` belongs to the compute thread."""
 
     def __init__(self, context: Context, speculator: Speculator, *, joins: bool = True) -> None:
         self._context = context
@@ -28,10 +27,15 @@ class Engine:
         self._slots = SlotPool(context)
         self._scheduler = Scheduler(context, self._slots, speculator.release, joins=joins)
         self._totals = Counters()
+        self._passes = self._requests_in_passes = 0
 
     @property
     def requests(self) -> list[Request]:
         return [*self._scheduler.running, *self._scheduler.waiting]
+
+    @property
+    def running(self) -> list[Request]:
+        return list(self._scheduler.running)
 
     @property
     def is_idle(self) -> bool:
@@ -41,6 +45,8 @@ class Engine:
     def metrics(self) -> Metrics:
         return Metrics(
             **self._totals.fields(),
+            passes=self._passes,
+            requests_in_passes=self._requests_in_passes,
             requests_running=len(self._scheduler.running),
             requests_waiting=len(self._scheduler.waiting),
         )
@@ -72,6 +78,8 @@ class Engine:
         spans = [_span(request, share, chains.get(request)) for request, share in shares.items()]
         self._slots.make_room(sum(len(span.tokens) for span in spans))
         scores = self._context.decode(spans)
+        self._passes += 1
+        self._requests_in_passes += len(spans)
 
         generated = 0
         for request, span, logits in zip(shares, spans, scores, strict=True):
@@ -91,8 +99,9 @@ class Engine:
         room = min(
             self._context.pass_tokens - required,
             self._context.pass_outputs - len(shares),
-            self._scheduler.free_cells,
+            self._scheduler.free_cells - self._slots.idle_cells,
         )
+        room = max(room, 0)
         chains = {
             # The pass yields one token more than it accepts, so the last needs no guess.
             request: Chain(
@@ -111,6 +120,8 @@ class Engine:
         assert request.slot
         known, scored = len(request.tokens), span.start + len(span.tokens)
         request.slot.tokens = chain.tokens if chain else request.tokens[:scored]
+        if known == request.prompt_length:
+            request.report_progress()
         if not span.outputs:
             if not request.pending:
                 request.stop_reason = "limit"  # it asked only for its prompt to be read
@@ -119,14 +130,14 @@ class Engine:
         draft = chain.links if chain else []
         try:
             accepted = verify(request, draft, logits)
-        except GenerationError as error:
+        except Exception as error:  # its samplers and its grammar are its own
             request.error, accepted = error, 0
         self._slots.rewind(request.slot, len(request.tokens) - (not request.error))
         generated = request.tokens[known:].tolist()
         if chain:
             self._speculator.observe(chain, Verdict(chain.tokens, logits, accepted), generated)
         request.counters.count_step(draft, accepted, len(generated))
-        request.end_step(company)
+        request.end_step(company, [link.sources for link in draft[:accepted]])
         return len(generated)
 
     def _finish(self, request: Request) -> None:

@@ -1,7 +1,7 @@
 """One request on its way through the engine."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ from paceline.caching.slots import Slot
 from paceline.drafting.chain import Bounds
 from paceline.engine.counters import Counters
 from paceline.engine.output import Output
-from paceline.engine.results import Chunk, FinishReason, Reply, Stats, StopReason
+from paceline.engine.results import Chunk, FinishReason, Reply, Stats, StopReason, Timing
 from paceline.native.arrays import Logits, Tokens
 from paceline.native.context import Context
 from paceline.sampling.sampler import Sampler
@@ -23,6 +23,7 @@ _FINISH_REASONS: dict[StopReason, FinishReason] = {
     "eos": "stop",
     "word": "stop",
     "limit": "length",
+    "time": "length",
     "context": "length",
     "cancelled": "cancelled",
 }
@@ -44,6 +45,8 @@ class Request:
         reuses_cache: bool,
         listener: Listener,
         streams: bool,
+        reports_progress: bool = False,
+        wanted_slot: int | None = None,
         encoder_input: Tokens | None = None,
     ) -> None:
         self.prompt_length = self._length = len(prompt)
@@ -56,11 +59,14 @@ class Request:
         self.sampler = sampler
         self.bounds = bounds
         self.reuses_cache = reuses_cache
+        self.wanted_slot = wanted_slot
         self._output = output
         self._listener = listener
         self._streams = streams
+        self._reports_progress = streams and reports_progress
 
         self.slot: Slot | None = None
+        self._last_sequence: int | None = None
         self.stop_reason: StopReason | None = None
         self.error: Exception | None = None
         self.counters = Counters()
@@ -101,35 +107,62 @@ class Request:
 
     def start(self, slot: Slot) -> None:
         """Take a slot: for the first time, or again after having lost one."""
-        self.slot = slot
+        self.slot, self._last_sequence = slot, slot.sequence
         if self._started is None:
             self._started = time.perf_counter()
             self.counters.totals["cached_tokens"] = self.computed
+            self._count_prompt()
+            self._send_progress(self._timing(self._started))
+
+    def report_progress(self) -> None:
+        """After a pass that has read some of the prompt."""
+        self._count_prompt()
+        self._send_progress(self._timing(time.perf_counter()))
+
+    def _send_progress(self, timing: Timing) -> None:
+        if self._reports_progress:
+            self._listener(Chunk(text="", token_ids=[], logprobs=None, timing=timing))
 
     def leave_slot(self) -> None:
+        self._count_prompt()
+        self.slot = None
+
+    def _count_prompt(self) -> None:
         """Only what has been read counts, so a cancelled prompt does not look fast."""
         read = min(self.computed, self.prompt_length)
         if self._length > self.prompt_length:
             read = self.prompt_length if self.encoder_input is None else len(self.encoder_input)
         self.counters.totals["prompt_tokens"] = max(self.counters.totals["prompt_tokens"], read)
-        self.slot = None
 
     def append(self, logits: Logits) -> int:
         """Choose and keep the next token, which may end the reply."""
         token = self.sampler.choose(logits, self.tokens)
         self._buffer[self._length] = token
         self._length += 1
+        if self._output.reports_sampled_probabilities:
+            logits = self.sampler.last_logits(len(logits))
         self.stop_reason = self._output.add(token, logits) or (
             None if self.remaining else self._at_end
         )
         return token
 
-    def end_step(self, requests_in_pass: int) -> None:
+    def end_step(self, requests_in_pass: int, drafters: Sequence[tuple[str, ...]]) -> None:
+        """`drafters` guessed the step's first tokens."""
         self._company += requests_in_pass
+        self._output.credit(drafters)
         self._last_token_at = time.perf_counter()
         self._first_token_at = self._first_token_at or self._last_token_at
         if self._streams and not self.is_finished:
-            self._listener(self._output.next_chunk())
+            for chunk in self._output.next_chunks(self._timing(self._last_token_at)):
+                self._listener(chunk)
+
+    def _timing(self, now: float) -> Timing:
+        return Timing(
+            **self.counters.fields(),
+            prompt_seconds=(self._first_token_at or now) - (self._started or now),
+            decode_seconds=self._last_token_at - self._first_token_at,
+            slot=self._last_sequence,
+        )
 
     def finish(self, context: Context) -> Stats | None:
         """Tell the listener how the request ended."""
@@ -137,16 +170,13 @@ class Request:
             self._listener(self.error)
             return None
         assert self.stop_reason
-        now = time.perf_counter()
         stats = Stats(
-            **self.counters.fields(),
-            prompt_seconds=(self._first_token_at or now) - (self._started or now),
-            decode_seconds=self._last_token_at - self._first_token_at,
+            **vars(self._timing(time.perf_counter())),
             average_concurrency=self._company / max(1, self.counters.totals["decode_steps"]),
             stop_reason=self.stop_reason,
             stopping_word=self._output.stopping_word,
             device="gpu" if context.model.on_gpu else "cpu",
-            inexact_reason=context.inexact_reason,
+            inexact_reason=context.inexact_reason or self._inexact_reason,
         )
         reply = Reply(
             text=self._output.close(),
@@ -156,5 +186,13 @@ class Request:
             seed=self.sampler.seed,
             stats=stats,
         )
-        self._listener(self._output.next_chunk(reply))
+        for chunk in self._output.next_chunks(stats, reply):
+            self._listener(chunk)
         return stats
+
+    @property
+    def _inexact_reason(self) -> str | None:
+        constraint = self.sampler.constraint
+        if constraint and constraint.budget and constraint.budget.was_interrupted:
+            return "its thinking was ended from outside"
+        return "a time limit ended it" if self.stop_reason == "time" else None

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from paceline.sampling.logprobs import TokenLogprob
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
-StopReason: TypeAlias = Literal["eos", "word", "limit", "context", "cancelled"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
+StopReason: TypeAlias = Literal["eos", "word", "limit", "time", "context", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -57,24 +57,15 @@ class Counts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stats(Counts):
-    """How one reply came about."""
+class Timing(Counts):
+    """A request's work so far, and the time that it took."""
 
     prompt_seconds: float
     """From getting a slot to the first token."""
     decode_seconds: float
     """From the first token to the last."""
-    average_concurrency: float
-    """Requests in the passes that produced its tokens, itself included."""
-    stop_reason: StopReason
-    stopping_word: str | None
-    device: Literal["cpu", "gpu"]
-    inexact_reason: str | None
-
-    @property
-    def exact(self) -> bool:
-        """Whether drafts, batching and caching are guaranteed to have changed nothing."""
-        return self.inexact_reason is None
+    slot: int | None = None
+    """None if it never got one."""
 
     @property
     def prompt_tokens_per_second(self) -> float:
@@ -103,6 +94,37 @@ class Stats(Counts):
             **(drafting if self.draft_tokens else {}),
         }
 
+    def __str__(self) -> str:
+        cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
+        drafts = (
+            f"accepted {self.draft_accepted_tokens} of {self.draft_tokens} drafted "
+            f"({self.acceptance_rate:.0%}), {self.tokens_per_step:.2f} tokens a step"
+            if self.draft_tokens
+            else "nothing drafted"
+        )
+        return (
+            f"prompt {self.prompt_tokens} tokens{cached} at {self.prompt_tokens_per_second:.1f} "
+            f"tokens/s; reply {self.generated_tokens} at {self.tokens_per_second:.1f} tokens/s; "
+            f"{drafts}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats(Timing):
+    """How one reply came about."""
+
+    average_concurrency: float
+    """Requests in the passes that produced its tokens, itself included."""
+    stop_reason: StopReason
+    stopping_word: str | None
+    device: Literal["cpu", "gpu"]
+    inexact_reason: str | None
+
+    @property
+    def exact(self) -> bool:
+        """Whether drafts, batching and caching are guaranteed to have changed nothing."""
+        return self.inexact_reason is None
+
 
 def _ratio(amount: float, unit: float) -> float:
     return amount / unit if unit else 0.0
@@ -112,8 +134,20 @@ def _ratio(amount: float, unit: float) -> float:
 class Metrics(Counts):
     """A model's work since it was loaded, over the requests that have ended."""
 
+    passes: int = 0
+    requests_in_passes: int = 0
     requests_running: int
     requests_waiting: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    index: int
+    """Among the calls of its reply."""
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, unless the reply was cut short. In a chunk, the next piece of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +155,7 @@ class Reply:
     text: str
     reasoning: str | None = None
     """Thinking that was split off from the text. None where it was left in place."""
-    tool_calls: tuple[Any, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
     token_ids: list[int]
     """Every generated token, including the one that ended the reply."""
     logprobs: list[TokenLogprob] | None
@@ -130,14 +164,37 @@ class Reply:
     """Pass it back as `seed` to get this reply again."""
     stats: Stats
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in OpenAI's form, to append to its conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
+            ]
+        return message
+
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """What one step added. Its text is whole characters, and may be empty."""
+    """What one step added, or a part of that: at most one of `text`, `reasoning` and `tool_call`.
+    Each is whole characters."""
 
     text: str
+    reasoning: str = ""
+    tool_call: ToolCall | None = None
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
+    drafters: list[tuple[str, ...]] = field(default_factory=list)
+    """For each token, those that guessed it."""
+    timing: Timing | None = None
     reply: Reply | None = None
     """The whole reply, on the last chunk."""
 

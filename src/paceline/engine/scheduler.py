@@ -60,13 +60,16 @@ class Scheduler:
         request.leave_slot()
 
     def _admit(self) -> None:
-        while self.waiting and self._slots.has_idle:
-            request = self.waiting[0]
+        for request in list(self.waiting) if self._slots.idle() else ():
+            if not self._slots.idle(request.wanted_slot):
+                continue
             growth = sum(min(each.remaining, _HEADROOM) for each in [*self.running, request])
             if self.running and len(request.tokens) + growth > self.free_cells:
                 break
             reuse = request.reuses_cache and request.encoder_input is None
-            request.start(self._slots.acquire(request.tokens, reuse=reuse))
-            self.running.append(self.waiting.popleft())
+            slot = self._slots.acquire(request.tokens, reuse=reuse, sequence=request.wanted_slot)
+            self.waiting.remove(request)
+            self.running.append(request)
+            request.start(slot)
             if request.encoder_input is not None:
                 self._context.encode(request.encoder_input)

@@ -55,6 +55,7 @@ class Model:
         self.on_gpu = uses_gpu(options)
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
         self.parameters: int = llama.llama_model_n_params(self.handle)
+        self.width: int = llama.llama_model_n_embd(self.handle)
         self.training_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.sliding_window: int = llama.llama_model_n_swa(self.handle)
         self.has_encoder: bool = llama.llama_model_has_encoder(self.handle)

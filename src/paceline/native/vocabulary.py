@@ -100,10 +100,18 @@ class Vocabulary:
     @cached_property
     def controls(self) -> dict[str, int]:
         """By their text, the tokens that only `parse_special` yields and only `special` shows."""
+        return self._with_attribute(_HIDDEN)
+
+    @cached_property
+    def added(self) -> dict[str, int]:
+        """By their text, the tokens that it always yields, with `parse_special` or without."""
+        return self._with_attribute(llama.LLAMA_TOKEN_ATTR_USER_DEFINED)
+
+    def _with_attribute(self, attribute: int) -> dict[str, int]:
         return {
             self.spelling(token): token
             for token in range(self.size if self.has_text else 0)
-            if llama.llama_vocab_get_attr(self._handle, token) & _HIDDEN and self.spelling(token)
+            if llama.llama_vocab_get_attr(self._handle, token) & attribute and self.spelling(token)
         }
 
     @cached_property

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -21,6 +21,8 @@ class Flags:
     """Short flags that switch it off, beside `--no-NAME`."""
     variable: str | bool
     """What follows LLAMA_ARG_ in its variable: this text, its name in capitals, or no variable."""
+    has_flag: bool
+    """False for what makes sense only for a single request."""
 
 
 def option(
@@ -30,10 +32,11 @@ def option(
     *,
     negations: str = "",
     variable: str | bool = True,
+    flag: bool = True,
     **limits: Any,
 ) -> Any:
     field = Field(default, description=description, **limits)
-    field.metadata.append(Flags(tuple(aliases.split()), tuple(negations.split()), variable))
+    field.metadata.append(Flags(tuple(aliases.split()), tuple(negations.split()), variable, flag))
     return field
 
 
@@ -49,10 +52,23 @@ def _split_commas(value: Any) -> Any:
 
 
 CommaSeparated = BeforeValidator(_split_commas)
+Names = Annotated[tuple[str, ...], CommaSeparated]
+
+SWITCH_WORDS = dict.fromkeys(("true", "1", "on", "enabled"), True) | dict.fromkeys(
+    ("false", "0", "off", "disabled"), False
+)
+
+
+def _switch_as_word(value: Any) -> Any:
+    is_on = SWITCH_WORDS.get(str(value).lower())
+    return value if is_on is None else "on" if is_on else "off"
+
+
+SwitchAsWord = BeforeValidator(_switch_as_word)
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def flags(cls, name: str) -> Flags:
@@ -73,16 +89,18 @@ class Options(BaseModel):
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
         """Check keywords as a user gave them. None leaves an option unset."""
         values: dict[str, Any] = {}
+        spellings: dict[str, str] = {}
         for keyword, value in keywords.items():
             name = cls.keywords().get(keyword)
             if name is None:
                 raise unknown_option(keyword, cls)
             if value is not None and values.setdefault(name, value) is not value:
                 raise OptionError(f"The option {name} is given twice, once as {keyword}.")
+            spellings[name] = keyword
         try:
             return cls(**values)
         except ValidationError as error:
-            raise OptionError(_describe(error, values)) from None
+            raise OptionError(_describe(error, values, spellings)) from None
 
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
@@ -110,7 +128,9 @@ def unknown_option(keyword: str, *kinds: type[Options]) -> OptionError:
     )
 
 
-def _describe(error: ValidationError, values: Mapping[str, Any]) -> str:
+def _describe(
+    error: ValidationError, values: Mapping[str, Any], spellings: Mapping[str, str]
+) -> str:
     problems = error.errors()
     location = problems[0]["loc"]
     # A union reports one problem for each of its members.
@@ -122,4 +142,5 @@ def _describe(error: ValidationError, values: Mapping[str, Any]) -> str:
     reason = ", or ".join(wishes)
     if not location:
         return f"{reason}."
-    return f"Invalid {location[0]} {values[str(location[0])]!r:.80}: {reason}."
+    name = str(location[0])
+    return f"Invalid {spellings[name]} {values[name]!r:.80}: {reason}."

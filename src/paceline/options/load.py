@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from paceline.options.base import CommaSeparated, Options, option
+from paceline.options.base import CommaSeparated, Names, Options, SwitchAsWord, option
 from paceline.options.speculation import (
     DRAFTERS,
     MAX_DRAFT_TOKENS,
@@ -34,7 +34,6 @@ LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]
 Name = Annotated[
     str, BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name)
 ]
-Names = Annotated[tuple[str, ...], CommaSeparated]
 
 
 class MetadataOverride(NamedTuple):
@@ -165,7 +164,7 @@ class LoadOptions(Options):
     )
     cache_type_k: CacheType = option("f16", "The type of cached keys.", "-ctk")
     cache_type_v: CacheType = option("f16", "The type of cached values.", "-ctv")
-    flash_attn: Literal["on", "off", "auto"] = option(
+    flash_attn: Annotated[Literal["on", "off", "auto"], SwitchAsWord] = option(
         "auto", "Fused attention, which exactness needs.", "-fa"
     )
     swa_full: bool = option(False, "Keep cells that have left a sliding window.")
@@ -210,7 +209,11 @@ class LoadOptions(Options):
     moe_cache_mib: int = option(0, "GPU memory for experts kept on the CPU.", ge=0, le=_INT32_MAX)
 
     # Chat
-    chat_template: str | None = option(None, "Jinja source to replace the model's, or chatml.")
+    chat_template: str | None = option(
+        None, "Jinja source to replace the model's, or a name such as chatml or llama3."
+    )
+    chat_template_file: Path | None = option(None, "A file with that source.")
+    jinja: bool = option(True, "If off, use libllama's built-in likeness of the template.")
 
     @field_validator("spec_type")
     @classmethod
@@ -223,19 +226,6 @@ class LoadOptions(Options):
         if "none" in names and len(names) > 1:
             raise ValueError("none cannot be combined with a drafter")
         return names
-
-    @field_validator("flash_attn", mode="before")
-    @classmethod
-    def _switch_as_word(cls, value: Any) -> Any:
-        words = {
-            "true": "on",
-            "1": "on",
-            "enabled": "on",
-            "false": "off",
-            "0": "off",
-            "disabled": "off",
-        }
-        return words.get(str(value).lower(), value)
 
     @field_validator("override_kv", mode="before")
     @classmethod
@@ -265,13 +255,6 @@ class LoadOptions(Options):
                 raise ValueError(f"the pattern does not compile ({error})") from None
         return overrides
 
-    @field_validator("chat_template")
-    @classmethod
-    def _is_a_template(cls, source: str | None) -> str | None:
-        if source not in (None, "chatml") and not re.search(r"\{[{%]", source or ""):
-            raise ValueError("it should be Jinja source, or chatml")
-        return source
-
     @field_validator("parallel")
     @classmethod
     def _some_requests(cls, parallel: int) -> int:
@@ -291,6 +274,8 @@ class LoadOptions(Options):
             raise ValueError(f"spec_draft_n_min is above spec_draft_n_max ({self.draft_tokens})")
         if self.parallel > self.step_tokens:
             raise ValueError("parallel may not exceed batch_size or ubatch_size")
+        if self.chat_template is not None and self.chat_template_file is not None:
+            raise ValueError("Give chat_template or chat_template_file, not both")
         if not self.repack and self.kernels not in ("auto", "stock"):
             raise ValueError(f"The {self.kernels} kernels need repack")
         if self.load_mode != "auto" and (self.mlock or not self.mmap):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 MAX_DRAFT_TOKENS = 64
 DRAFT_MODEL_OPTIONS = ("spec_draft_model", "spec_draft_hf")
 
-DRAFTERS = ("lookup", "recycle", "draft-simple")
+DRAFTERS = ("grammar", "lookup", "recycle", "draft-simple")
 TRAINED_HEADS = (
     "draft-mtp",
     "draft-eagle3",

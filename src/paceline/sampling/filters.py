@@ -1,24 +1,36 @@
-"""Narrowing a vocabulary down to the tokens that may be chosen, without sorting all of it."""
+"""Narrowing candidates down, without sorting a whole vocabulary. Each gives the indices it keeps."""
 
 import math
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.native.arrays import Logits
+Scores: TypeAlias = NDArray[np.floating[Any]]
+Indices: TypeAlias = NDArray[np.intp]
 
 _GROUPS = 1024
 
 
-def _at_least(logits: Logits, floor: float) -> NDArray[np.intp]:
+def log_softmax(scores: Scores) -> NDArray[np.float64]:
+    shifted = scores.astype(np.float64) - float(scores.max())
+    return shifted - math.log(np.exp(shifted).sum())
+
+
+def entropy(logprobs: NDArray[np.float64]) -> float:
+    possible = logprobs[logprobs > -math.inf]
+    return float(-(np.exp(possible) * possible).sum())
+
+
+def _at_least(logits: Scores, floor: float) -> Indices:
     return (logits >= floor if floor > -math.inf else logits > floor).nonzero()[0]
 
 
-def _ranked(logits: Logits, tokens: NDArray[np.intp]) -> NDArray[np.intp]:
+def _ranked(logits: Scores, tokens: Indices) -> Indices:
     return tokens[(-logits[tokens]).argsort(kind="stable")]
 
 
-def top(logits: Logits, count: int) -> NDArray[np.intp]:
+def top(logits: Scores, count: int) -> Indices:
     """The likeliest tokens that are not banned, best first, and the lower id first in a tie."""
     count = min(count, len(logits))
     bounds = logits
@@ -29,23 +41,42 @@ def top(logits: Logits, count: int) -> NDArray[np.intp]:
     return _ranked(logits, _at_least(logits, floor))[:count]
 
 
-def survivors(
-    logits: Logits, best: float, top_k: int, top_p: float, min_p: float
-) -> NDArray[np.intp]:
-    """The tokens left by top-k, top-p and min-p, in llama.cpp's order. `best` is the maximum."""
-    floor = best + math.log(min_p) if min_p > 0 else -math.inf
-    if top_k > 0:
-        tokens = top(logits, top_k)
-        pool = logits[tokens]
-    elif top_p < 1:
-        # All the tokens below this bound together weigh less than what top-p leaves out.
-        bound = best + math.log((1 - top_p) / len(logits))
-        tokens = _ranked(logits, _at_least(logits, max(floor, bound)))
-        pool = logits
-    else:
-        return _at_least(logits, floor)
-    if top_p < 1:
-        cumulative = np.exp(logits[tokens] - best).cumsum(dtype=np.float64)
-        total = np.exp(pool - best).sum(dtype=np.float64)
-        tokens = tokens[: cumulative.searchsorted(top_p * total) + 1]
-    return tokens[logits[tokens] >= floor]
+def possible(logits: Scores) -> Indices:
+    return _at_least(logits, -math.inf)
+
+
+def top_p(logits: Scores, share: float, least: int) -> Indices:
+    best = float(logits.max())
+    # All the tokens below this bound together weigh less than what is left out.
+    kept = _ranked(logits, _at_least(logits, best + math.log((1 - share) / len(logits))))
+    cumulative = np.exp(logits[kept] - best).cumsum(dtype=np.float64)
+    total = np.exp(logits - best).sum(dtype=np.float64)
+    kept = kept[: cumulative.searchsorted(share * total) + 1]
+    return kept if len(kept) >= least else top(logits, least)
+
+
+def min_p(logits: Scores, ratio: float, least: int) -> Indices:
+    kept = _at_least(logits, float(logits.max()) + math.log(ratio))
+    return kept if len(kept) >= least else top(logits, least)
+
+
+def top_n_sigma(logits: Scores, deviations: float) -> Indices:
+    spread = float(logits[possible(logits)].std(dtype=np.float64))
+    floor = float(logits.max()) - deviations * spread
+    return _at_least(logits, max(floor, float(np.finfo(logits.dtype).min)))
+
+
+def typical(logits: Scores, share: float, least: int) -> Indices:
+    """Those whose surprise is nearest to the entropy (Meister and others, 2022)."""
+    logprobs, kept = log_softmax(logits), possible(logits)
+    kept = kept[np.abs(logprobs[kept] + entropy(logprobs)).argsort(kind="stable")]
+    needed = int(np.exp(logprobs[kept]).cumsum().searchsorted(share, side="right")) + 1
+    return kept[: max(needed, least)]
+
+
+def xtc(logits: Scores, threshold: float, least: int) -> Indices:
+    """Without the likely ones, except the least likely of those."""
+    kept = possible(logits)
+    likely = _ranked(logits, kept[np.exp(log_softmax(logits)[kept]) >= threshold])
+    rest = np.setdiff1d(kept, likely[:-1], assume_unique=True)
+    return rest if len(rest) >= least else kept

@@ -30,7 +30,7 @@ def measure(logits: Logits, chosen: int, alternatives: int, vocabulary: Vocabula
         return TokenLogprob(
             id=token,
             bytes=vocabulary.piece(token, special=True),
-            logprob=float(logits[token]) - log_total,
+            logprob=min(float(logits[token]) - log_total, 0.0),
             top_logprobs=top_logprobs,
         )
 

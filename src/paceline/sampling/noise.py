@@ -13,7 +13,7 @@ _STRIDE = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _LAST_SHIFT = 31
 
-TOKEN_CHOICE = 0
+TOKEN_CHOICE, XTC = range(2)
 
 
 def _key(*parts: int) -> int:
@@ -24,6 +24,10 @@ def _key(*parts: int) -> int:
             key = (key ^ key >> shift) * factor & _MASK
         key ^= key >> _LAST_SHIFT
     return key
+
+
+def uniform(seed: int, choice: int, purpose: int, position: int) -> float:
+    return _key(seed, choice, purpose, position) / 2**64
 
 
 def gumbel(

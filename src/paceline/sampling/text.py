@@ -33,3 +33,24 @@ def _start_of_prefix(text: str, stop: str) -> int:
     """Where the longest end of `text` begins that `stop` begins with."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))
+
+
+class IndentRule:
+    """Finds the first line, after the one that is being continued, that is indented too little."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._indent: int | None = None  # None unless a line has nothing but spaces so far
+
+    def cut(self, text: str) -> int | None:
+        """Where in this further text the reply has to end."""
+        for index, character in enumerate(text):
+            if character == "\n":
+                self._indent = 0
+            elif self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._least:
+                return index
+            else:
+                self._indent = None
+        return None

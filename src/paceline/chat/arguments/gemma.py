@@ -1,0 +1,101 @@
+"""Gemma 4's arguments: JSON with bare keys, and a token for a quotation mark."""
+
+import json
+from typing import Any
+
+import regex
+
+from paceline.chat.arguments.base import Arguments, Reader, quoted
+from paceline.chat.lark import ANY, Rules
+from paceline.chat.scanner import Rule, escape
+from paceline.chat.schemas import JSON_TYPES, Schema
+from paceline.sampling.grammars import json_rule
+
+_QUOTE = '<|"|>'
+_KEY = r"[^:,{}\[\]<]{1,128}"
+_SCALARS = frozenset(("integer", "number", "boolean", "null"))
+
+
+class GemmaArguments(Arguments):
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (_QUOTE,)
+
+    def reader(self, schema: Schema) -> Reader:
+        return _GemmaReader()
+
+    def rule(self, rules: Rules, schema: Schema) -> str:
+        return _object(rules, schema)
+
+
+def _value(rules: Rules, schema: Schema) -> str:
+    if schema.constants:
+        return rules.lexeme("|".join(escape(_written(each)) for each in schema.constants))
+    if schema.alternatives and "type" not in schema.keywords:
+        return rules.either([_value(rules, each) for each in schema.alternatives])
+    if schema.types == JSON_TYPES and not schema.properties:
+        return _anything(rules)
+    choices = [_string(rules)] if "string" in schema.types else []
+    if scalars := sorted(schema.types & _SCALARS):
+        choices.append(rules.named(json_rule({**schema.standalone, "type": scalars}, lenient=True)))
+    if "array" in schema.types:
+        choices.append(_listed("[]", _value(rules, schema.part(schema.keywords.get("items")))))
+    if "object" in schema.types:
+        choices.append(_object(rules, schema))
+    return rules.either(choices)
+
+
+def _object(rules: Rules, schema: Schema) -> str:
+    if schema.is_open or not all(regex.fullmatch(_KEY, key) for key in schema.properties):
+        return rules.named(_listed("{}", f"{rules.lexeme(_KEY + ':')} {_anything(rules)}"))
+    members = {
+        key: rules.named(f"{rules.lexeme(escape(key) + ':')} {_value(rules, each)}")
+        for key, each in schema.properties.items()
+    }
+    return rules.named('"{" ' + rules.any_order(*schema.split(members), '"}"', '","'))
+
+
+def _anything(rules: Rules) -> str:
+    scalar = rules.named(json_rule({"type": sorted(_SCALARS)}))
+    nested = [_listed("[]", "SELF"), _listed("{}", f"{rules.lexeme(_KEY + ':')} SELF")]
+    return rules.recursive(" | ".join([_string(rules), scalar, *nested]))
+
+
+def _string(rules: Rules) -> str:
+    return rules.shortest(escape(_QUOTE) + ANY + escape(_QUOTE))
+
+
+def _listed(brackets: str, item: str) -> str:
+    return f'"{brackets[0]}" ({item} ("," {item})*)? "{brackets[1]}"'
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, str):
+        return _QUOTE + value + _QUOTE
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(each)}" for key, each in value.items()) + "}"
+    return f"[{','.join(map(_written, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
+class _GemmaReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._depth = 0
+        self._outside_string()
+
+    def _outside_string(self) -> None:
+        key = Rule(f"({_KEY}):", lambda match: self._write(f"{quoted(match[1].strip())}:"))
+        self._expect([Rule(escape(_QUOTE), lambda _: self._open_string()), key], self._copy)
+
+    def _open_string(self) -> None:
+        self._write('"')
+        self._expect([Rule(escape(_QUOTE), lambda _: self._close_string())], self._write_in_string)
+
+    def _close_string(self) -> None:
+        self._write('"')
+        self._outside_string()
+
+    def _copy(self, character: str) -> None:
+        self._write(character)
+        self._depth += (character in "{[") - (character in "}]")
+        self.is_done = self._depth <= 0

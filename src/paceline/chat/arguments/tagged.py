@@ -1,0 +1,128 @@
+"""Arguments as a list of tags. A string stands there as it is, and any other value as JSON."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import regex
+
+from paceline.chat.arguments.base import Arguments, Reader, quoted
+from paceline.chat.lark import ANY, Rules
+from paceline.chat.scanner import SPACE, Rule, escape, loosely
+from paceline.chat.schemas import JSON_TYPES, Schema, type_of
+from paceline.sampling.grammars import json_rule
+
+_KEY = r'[^<>"\n]{1,128}'
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates print these
+
+
+@dataclass(frozen=True)
+class TaggedArguments(Arguments):
+    opening: str
+    """With {name} for the key. A newline at its end, or at the start of `closing`, is no part of
+    the value."""
+    closing: str
+    end: str
+    json_opening: str = ""
+    """Where the tag itself says that a value is not a string."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.opening, self.closing, self.end)
+
+    def opens(self, key: str, *, is_json: bool = False) -> str:
+        notation = (is_json and self.json_opening) or self.opening
+        return loosely(" " + notation.rstrip(), key) + "\n" * notation.endswith("\n")
+
+    @property
+    def closes_at_once(self) -> str:
+        """An empty value may have one newline for both of its tags."""
+        return "\n?" * self.closing.startswith("\n") + escape(self.closing.lstrip())
+
+    def reader(self, schema: Schema) -> Reader:
+        return _TaggedReader(self, schema)
+
+    def rule(self, rules: Rules, schema: Schema) -> str:
+        end = rules.lexeme(SPACE + escape(self.end))
+        if schema.is_open:
+            return rules.named(f"{self._tag(rules, _KEY, schema.part({}))}* {end}")
+        tags = {key: self._tag(rules, escape(key), each) for key, each in schema.properties.items()}
+        return rules.any_order(*schema.split(tags), end)
+
+    def _tag(self, rules: Rules, key: str, schema: Schema) -> str:
+        choices = []
+        if "string" in schema.types:
+            listed = [
+                each if isinstance(each, str) else json.dumps(each) for each in schema.constants
+            ]
+            closed = f"(?:{'|'.join(map(escape, listed)) or ANY}){escape(self.closing)}"
+            value = rules.shortest(closed if listed else f"{self.closes_at_once}|{closed}")
+            choices.append(f"{rules.lexeme(self.opens(key))} {value}")
+        if schema.types != {"string"} and (self.json_opening or not choices):
+            value = rules.named(json_rule(schema.standalone, lenient=True))
+            opening = rules.lexeme(self.opens(key, is_json=True))
+            choices.append(f"{opening} {value} {rules.lexeme(escape(self.closing))}")
+        return rules.either(choices)
+
+
+class _TaggedReader(Reader):
+    def __init__(self, style: TaggedArguments, schema: Schema) -> None:
+        super().__init__()
+        self._style = style
+        self._properties = schema.properties
+        self._separator = "{"
+        self._value = ""
+        self._await_tag()
+
+    def _await_tag(self) -> None:
+        style, key = self._style, f"(?P<key>{_KEY})"
+        rules = [
+            Rule(style.opens(key), lambda match: self._open(match, is_json=False)),
+            Rule(style.opens(key, is_json=True), lambda match: self._open(match, is_json=True)),
+            Rule(SPACE + escape(style.end), lambda _: self._finish()),
+        ]
+        self._expect(rules, lambda character: None)
+
+    def _open(self, match: regex.Match[str], *, is_json: bool) -> None:
+        self._write(f"{self._separator}{quoted(match['key'])}: ")
+        self._separator, self._value = ", ", ""
+        schema = self._properties.get(match["key"])
+        types = schema.types if schema else JSON_TYPES
+        if self._style.json_opening:
+            types = JSON_TYPES - {"string"} if is_json else frozenset({"string"})
+        if types == {"string"}:
+            self._write('"')
+            self._read_value(self._write_in_string, lambda _: self._close('"'))
+        else:
+            self._read_value(self._collect, lambda _: self._close(_typed(self._value, types)))
+
+    def _read_value(self, take: Callable[[str], None], close: Callable[[object], None]) -> None:
+        def begin(character: str) -> None:
+            take(character)
+            self._expect([Rule(escape(self._style.closing), close)], take)
+
+        self._expect([Rule(self._style.closes_at_once, close)], begin)
+
+    def _collect(self, character: str) -> None:
+        self._value += character
+
+    def _close(self, text: str) -> None:
+        self._write(text)
+        self._await_tag()
+
+    def _finish(self) -> None:
+        self._write("{}" if self._separator == "{" else "}")
+        self.is_done = True
+
+
+def _typed(text: str, types: frozenset[str]) -> str:
+    """As JSON of one of these types, or else as a string."""
+    try:
+        value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+        written = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        written.encode()
+    except (ValueError, RecursionError):
+        return quoted(text)
+    kind = type_of(value)
+    is_allowed = kind in types - {"string"} or (kind == "integer" and "number" in types)
+    return written if is_allowed or "string" not in types else quoted(text)

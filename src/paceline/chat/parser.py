@@ -1,0 +1,167 @@
+"""Telling a reply's thinking, its text and its calls apart, while it is written."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal, NamedTuple
+
+import regex
+
+from paceline.chat.arguments.base import Reader
+from paceline.chat.formats import CallFormat, Spelling, Thinking
+from paceline.chat.scanner import NAME, SPACE, Rule, Scanner, escape, loosely
+from paceline.chat.schemas import Schema
+
+Kind = Literal["reasoning", "text", "call", "arguments"]
+
+
+class Part(NamedTuple):
+    kind: Kind
+    text: str
+    """Of a call, the tool's name."""
+
+
+class Expectation(NamedTuple):
+    """What one reply may hold."""
+
+    thinking: Thinking | None = None
+    """None where it cannot begin with any."""
+    is_thinking: bool = False
+    """Whether the prompt has opened that already."""
+    noise: tuple[str, ...] = ()
+    calls: CallFormat | None = None
+    tools: Mapping[str, Schema] = {}
+
+    @property
+    def interruptions(self) -> tuple[Spelling, ...]:
+        """The calls that end thinking."""
+        return self.calls.spellings if self.calls and self.calls.ends_thinking else ()
+
+
+class ReplyParser(Scanner):
+    """`thinking_as` are the kinds that thinking is reported as; as text, it keeps its markers."""
+
+    def __init__(self, expected: Expectation, thinking_as: tuple[Kind, ...] = ("reasoning",)):
+        super().__init__()
+        self._expected = expected
+        self._thinking_as = thinking_as
+        self._parts: list[Part] = []
+        self._space = ""  # held, since it is dropped if a marker follows
+        self._drops_space = False
+        self._has_called = self._has_text = False
+        self._line_start, self._is_in_fence = "", False
+        if not (thinking := expected.thinking):
+            self._await_text()
+        elif expected.is_thinking:
+            self._think(thinking, thinking.opening)
+        else:
+            opening = Rule(SPACE + escape(thinking.opening), lambda m: self._think(thinking, m[0]))
+            self._expect([opening], self._fall_back)
+
+    def feed(self, text: str) -> list[Part]:
+        self._scan(text)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def finish(self) -> list[Part]:
+        self._flush()
+        if self._otherwise == self._say and not self._has_called and not self._drops_space:
+            self._emit("text", self._space)
+        return self.feed("")
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        if self._parts and self._parts[-1].kind == kind != "call":
+            text = self._parts.pop().text + text
+        if text:
+            self._parts.append(Part(kind, text))
+
+    def _emit_trimmed(self, kind: Kind, character: str, *, holds_space: bool) -> None:
+        if character.isspace() and (holds_space or self._drops_space):
+            self._space += character
+            return
+        self._emit(kind, character if self._drops_space else self._space + character)
+        self._space, self._drops_space = "", False
+
+    # Thinking
+
+    def _think(self, thinking: Thinking, opening: str) -> None:
+        self._drops_space = True
+        self._keep_thinking(opening)
+        calls = [self._head(each.trigger, each) for each in self._expected.interruptions]
+        self._expect([Rule(escape(thinking.closing), self._end_thinking), *calls], self._reason)
+
+    def _reason(self, character: str) -> None:
+        self._keep_thinking(character)
+        if "reasoning" in self._thinking_as:
+            self._emit_trimmed("reasoning", character, holds_space=True)
+
+    def _end_thinking(self, closing: regex.Match[str]) -> None:
+        self._keep_thinking(closing[0])
+        self._space, self._drops_space = "", "text" not in self._thinking_as
+        self._await_text()
+
+    def _keep_thinking(self, text: str) -> None:
+        if "text" in self._thinking_as:
+            self._emit("text", text)
+
+    # Text
+
+    def _await_text(self) -> None:
+        rules = [Rule(loosely(marker), lambda _: None) for marker in self._expected.noise]
+        if (thinking := self._expected.thinking) and thinking.has_channels:
+            rules.append(Rule(escape(thinking.opening), lambda m: self._think(thinking, m[0])))
+        for spelling in self._expected.calls.spellings if self._expected.calls else ():
+            rules.append(self._head(spelling.trigger, spelling))
+        self._expect(rules, self._say)
+
+    def _fall_back(self, character: str) -> None:
+        self._put_back(character)
+        self._await_text()
+
+    def _say(self, character: str) -> None:
+        self._line_start = "" if character == "\n" else (self._line_start + character).lstrip()[:4]
+        self._is_in_fence ^= self._line_start == "```"
+        self._has_text |= not character.isspace()
+        self._emit_trimmed("text", character, holds_space=self._expected.calls is not None)
+
+    # Calls
+
+    def _head(self, before: str, spelling: Spelling) -> Rule:
+        notation = (before + spelling.head).rstrip()
+        pattern = loosely(notation, f"(?P<name>{NAME})")
+        if notation.endswith("{name}"):
+            pattern += r"(?=[\s<{])"
+        return Rule(pattern, partial(self._call, spelling), self._is_call)
+
+    def _is_call(self, head: regex.Match[str]) -> bool:
+        closes_a_fence = head[0].startswith("```") and self._is_in_fence
+        return head["name"] in self._expected.tools and not closes_a_fence
+
+    def _call(self, spelling: Spelling, head: regex.Match[str]) -> None:
+        assert self._expected.calls
+        self._has_called, self._drops_space = True, not self._has_text
+        self._emit("call", head["name"])
+        reader = self._expected.calls.arguments.reader(self._expected.tools[head["name"]])
+        self._expect([], partial(self._argue, spelling, reader))
+
+    def _argue(self, spelling: Spelling, reader: Reader, character: str) -> None:
+        self._emit("arguments", reader.push(character))
+        if reader.is_done and spelling.tail:
+            tail = Rule(loosely(spelling.tail), lambda _: self._end_call(spelling))
+            self._expect([tail], self._leave_call)
+        elif reader.is_done:
+            self._end_call(spelling)
+
+    def _end_call(self, spelling: Spelling) -> None:
+        if spelling.closing:
+            closing = Rule(loosely(spelling.closing), lambda _: self._await_text())
+            self._expect([self._head(spelling.between, spelling), closing], self._leave_call)
+        else:
+            self._await_text()
+
+    def _leave_call(self, character: str) -> None:
+        self._fall_back(character)
+
+    def _flush(self) -> None:
+        if self._otherwise == self._leave_call:
+            self._held = ""  # the start of a call's last marker
+        super()._flush()

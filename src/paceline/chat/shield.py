@@ -1,0 +1,69 @@
+"""Keeping the text of control tokens in a message from being taken for those tokens."""
+
+import re
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.native.arrays import Tokens
+from paceline.native.vocabulary import Vocabulary
+from paceline.sampling.lexicon import Lexicon
+
+_TAG = re.compile(r"<.+>|\[.+\]")
+
+
+class Shield:
+    """Before a template runs, a wedge that nobody can guess goes into each such text. What the
+    template has written itself can then be told from it."""
+
+    def __init__(self, vocabulary: Vocabulary, markup: str) -> None:
+        """Many models have their tags as ordinary added tokens. Those in `markup` count too."""
+        self._vocabulary = vocabulary
+        self._wedge = uuid.uuid4().hex
+        tags = [text for text in vocabulary.added if _TAG.fullmatch(text) and text in markup]
+        spell = Lexicon(vocabulary).tokenize
+        self._spelled = {vocabulary.added[tag]: spell(tag[0]) + spell(tag[1:]) for tag in tags}
+        longest_first = sorted([*vocabulary.controls, *tags], key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def wedged(self, value: Any, spared: str = "") -> Any:
+        """A copy, with wedges in all of its strings, but not in tokens that `spared` has too."""
+        if isinstance(value, Mapping):
+            return {self.wedged(k, spared): self.wedged(v, spared) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.wedged(item, spared) for item in value]
+        if not isinstance(value, str):
+            return value
+        parts, done, position = [], 0, 0
+        while found := self._control.search(value, position):
+            if found[0] in spared:
+                position = found.end()
+                continue
+            position = found.start() + 1  # one may begin inside another
+            parts.append(value[done:position])
+            done = position
+        return self._wedge.join([*parts, value[done:]])
+
+    def text(self, rendered: str) -> str:
+        return rendered.replace(self._wedge, "")
+
+    def tokens(self, rendered: str) -> Tokens:
+        vocabulary = self._vocabulary
+        if self._wedge not in rendered:
+            return vocabulary.tokenize(rendered, add_special=True)
+        runs, ordinary = [], ""
+        for stretch in self._control.split(rendered):
+            if self._wedge in stretch:
+                runs.append(vocabulary.tokenize(ordinary, add_special=False))
+                runs.append(self._plain_tokens(self.text(stretch)))
+                ordinary = ""
+            else:
+                ordinary += stretch
+        runs.append(vocabulary.tokenize(ordinary, add_special=False))
+        return vocabulary.with_special(np.concatenate(runs))
+
+    def _plain_tokens(self, text: str) -> Tokens:
+        tokens = self._vocabulary.tokenize(text, add_special=False, parse_special=False).tolist()
+        return np.array([t for each in tokens for t in self._spelled.get(each, [each])], np.int32)

@@ -1,0 +1,146 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paceline.chat.formats import CALL_FORMATS, THINKING
+from paceline.chat.parser import Expectation, ReplyParser
+from paceline.chat.schemas import Schema
+from support.templates import qwen_call
+
+FORMATS = {each.name: each for each in CALL_FORMATS}
+THINK = THINKING["</think>"]
+PROPERTIES = {
+    "s": {"type": "string"},
+    "n": {"$ref": "#/$defs/count"},
+    "maybe": {"type": ["string", "null"]},
+    "b": {"type": "boolean"},
+}
+PARAMETERS = {"properties": PROPERTIES, "$defs": {"count": {"type": "integer"}}}
+TOOLS = dict.fromkeys(("f", "g"), Schema(PARAMETERS, PARAMETERS))
+F = '<tool_call>\n{"name": "f", "arguments": {"s": "}\\"{"}}\n</tool_call>'
+F_CALL = ("f", {"s": '}"{'})
+
+
+def merged(chunks, name="Hermes", thinking_as=("reasoning",), **expected):
+    expected = {"thinking": THINK, "calls": FORMATS[name], "tools": TOOLS} | expected
+    parser, parts = ReplyParser(Expectation(**expected), thinking_as), []
+    for kind, text in [
+        *(part for chunk in chunks for part in parser.feed(chunk)),
+        *parser.finish(),
+    ]:
+        if parts and parts[-1][0] == kind != "call":
+            text = parts.pop()[1] + text
+        parts.append((kind, text))
+    return parts
+
+
+def parse(text, *arguments, **expected):
+    parts = merged([text], *arguments, **expected)
+    reasoning, content = (
+        "".join(t for k, t in parts if k == kind) for kind in ("reasoning", "text")
+    )
+    names, objects = ([t for k, t in parts if k == kind] for kind in ("call", "arguments"))
+    return reasoning, content, list(zip(names, map(json.loads, objects), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (f"{F}\n{F}\n", "", [F_CALL] * 2),
+        (f"First.\n{F} Then.", "First.\n Then.", [F_CALL]),
+        (f"```xml\n{F}\n{F}\n```", "", [F_CALL] * 2),
+        (f"```\ncode\n```\n{F}", "```\ncode\n```", [F_CALL]),
+        (f"`a` `b`\n```xml\n{F}\n```", "`a` `b`", [F_CALL]),
+        ('<tool_call>```json\n{"name":"g","arguments":{}}\n```</tool_call>', "", [("g", {})]),
+        ('<function=f>{}</function><function name="g">{"n": 1}</function>', "", None),
+        ("a < b <tool and <function=other>\n", "a < b <tool and <function=other>\n", []),
+        ('<tool_call>\n{"name": "f', '<tool_call>\n{"name": "f', []),
+    ],
+)
+def test_hermes(text, content, calls):
+    assert parse(text) == ("", content, [("f", {}), ("g", {"n": 1})] if calls is None else calls)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({}, {}),
+        ({"s": 12, "n": 12}, {"s": "12", "n": 12}),
+        ({"s": '\n  two\n "lines" </b>\n'}, {"s": '\n  two\n "lines" </b>\n'}),
+        ({"s": "", "b": True}, {"s": "", "b": True}),
+        ({"maybe": "null"}, {"maybe": None}),
+        ({"maybe": "7"}, {"maybe": "7"}),
+        ({"maybe": '"quoted"'}, {"maybe": '"quoted"'}),
+        ({"s": "a </parameter> tag"}, {"s": "a </parameter> tag"}),
+    ],
+)
+def test_tagged_values_are_typed_by_the_schema(written, meant):
+    assert parse(qwen_call("f", **written) + "\n", "tagged Qwen") == ("", "", [("f", meant)])
+
+
+def test_an_empty_value_may_have_one_newline():
+    text = qwen_call("f", s="").replace("\n\n", "\n")
+    assert parse(text, "tagged Qwen") == ("", "", [("f", {"s": ""})])
+
+
+def test_an_unfinished_call_waits_and_a_string_streams():
+    parser = ReplyParser(Expectation(calls=FORMATS["tagged Qwen"], tools=TOOLS))
+    assert parser.feed("<tool_call>\n<function=f") == []
+    assert parser.feed(">\n<parameter=s>\nPar") == [("call", "f"), ("arguments", '{"s": "Par')]
+
+
+def test_llama_s_json_is_a_call_only_with_a_tool_s_name():
+    text = '{"name": "Bob", "parameters": {}}'
+    assert parse(text, "Llama 3") == ("", text, [])
+    assert parse(text.replace("Bob", "f"), "Llama 3") == ("", "", [("f", {})])
+
+
+def test_harmony_s_channels():
+    way = THINKING["<|channel|>analysis"]
+    expected = {"thinking": way, "noise": (way.answer, *way.noise)}
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    answer = "<|channel|>final<|message|>Yes."
+    call = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}"
+    assert parse(thought + answer, "Harmony", **expected) == ("Hm.", "Yes.", [])
+    assert parse(thought + call, "Harmony", **expected) == ("Hm.", "", [("f", {})])
+    assert parse(2 * thought + answer, "Harmony", **expected) == ("Hm.Hm.", "Yes.", [])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "reasoning", "content"),
+    [
+        (f"\n<think>\nMaybe {F}\n</think>\n\nNo.", {}, f"Maybe {F}", "No."),
+        ("Hm.\n</think>\n\nNo.", {"is_thinking": True}, "Hm.", "No."),
+        ("<think>Cut </thi", {}, "Cut </thi", ""),
+        (" A <think> tag", {}, "", " A <think> tag"),
+        ("<think>a</think> b", {"thinking_as": ("text",)}, "", "<think>a</think> b"),
+        ("<think>a</think> b", {"thinking_as": ("reasoning", "text")}, "a", "<think>a</think> b"),
+    ],
+)
+def test_thinking(text, expected, reasoning, content):
+    assert parse(text, **expected) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@given(data=st.data())
+def test_chunking_changes_nothing_whatever_the_text(name, data):
+    markers = [
+        m.replace("{name}", "f").replace("«", "").replace("»", "") for m in FORMATS[name].markers
+    ]
+    words = [
+        markers[0] + markers[1],
+        *markers,
+        *THINK.markers,
+        "{}",
+        '{"s": "',
+        " ",
+        "\n",
+        "é",
+        "<",
+    ]
+    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=14)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
+    chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert merged(chunks, name) == merged([text], name)
