@@ -10,6 +10,13 @@ from scripts.host import CHECKOUT, SetupError, create_venv, run, say
 from scripts.llama_wheel import Recipe, cached_wheel, require_compiler
 
 ARGUMENTS = ("run", "HuggingFaceTB/SmolLM2-135M-Instruct", "Say hello.", "-n", "8", "--json")
+BUILD_SERVER = """
+from paceline.cli.llama_flags import foreign_flags
+from paceline.server.listening import Server, ServerOptions
+
+assert foreign_flags()
+Server(ServerOptions(port=0), None).close()
+"""
 
 
 def check_install() -> None:
@@ -19,22 +26,25 @@ def check_install() -> None:
     os.environ.pop("PYTHONPATH", None)
     with tempfile.TemporaryDirectory(prefix="paceline-install-") as name:
         scratch = Path(name)
-        for source in (_build_wheel(scratch / "wheel"), f"git+{CHECKOUT.as_uri()}"):
-            say(f"Installing {source}.")
-            python = create_venv(scratch / "venv")
-            run(
-                *(python, "-m", "pip", "install", "--quiet", llama_wheel, source),
-                cwd=scratch,
-                failure=f"pip could not install {source}.",
-            )
-            answer = subprocess.run(
-                [python.with_name("paceline"), *ARGUMENTS],
-                cwd=scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                encoding="utf-8",
-            )
-            say(f"It answers {exact_text(answer.returncode, answer.stdout)!r}.")
+        python = create_venv(scratch / "venv")
+        # pip installs from git by way of this very wheel, so one build checks both routes.
+        source = f"git+{CHECKOUT.as_uri()}"
+        say(f"Building a wheel from {source}, and installing it.")
+        pip = (python, "-m", "pip", "--quiet")
+        run(
+            *pip, "wheel", "--no-deps", source, cwd=scratch, failure="The wheel could not be built."
+        )
+        wheel = next(scratch.glob("*.whl"))
+        run(*pip, "install", llama_wheel, wheel, cwd=scratch, failure="It could not be installed.")
+        run(python, "-c", BUILD_SERVER, cwd=scratch, failure="The installed server lacks a file.")
+        answer = subprocess.run(
+            [python.with_name("paceline"), *ARGUMENTS],
+            cwd=scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            encoding="utf-8",
+        )
+        say(f"It answers {exact_text(answer.returncode, answer.stdout)!r}.")
 
 
 def exact_text(status: int, output: str) -> str:
@@ -49,13 +59,3 @@ def exact_text(status: int, output: str) -> str:
         case {"text": str(text), "exact": True} if text.strip():
             return text
     raise SetupError(f'Expected a JSON object with "text" and "exact": true, but got {output!r}.')
-
-
-def _build_wheel(folder: Path) -> Path:
-    say("Building a wheel.")
-    python = create_venv(folder / "venv")
-    run(
-        *(python, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, "."),
-        failure="Paceline's wheel could not be built.",
-    )
-    return next(folder.glob("*.whl"))

@@ -21,7 +21,7 @@ commands:
   lint                 run ruff, mypy, import-linter and clang-format
   race --prompts FILE  benchmark against llama-server, which it builds
   setup                only bring .venv up to date
-  check-install        install from a wheel and from git, and run a real model on each
+  check-install        build a wheel from git, install it, and run a real model on it
 """
 KERNEL_SUFFIXES = {".c", ".cpp", ".h", ".hpp"}
 

@@ -4,11 +4,12 @@ from pathlib import Path
 import pytest
 
 from paceline.options import LoadOptions, RequestOptions
+from paceline.options.server import ServerOptions
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["../README.md", "python.md", "speculation.md"])
+@pytest.mark.parametrize("page", ["../README.md", "python.md", "speculation.md", "tools.md"])
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert examples
@@ -16,7 +17,7 @@ def test_the_examples_run(page):
         exec(example, {})
 
 
-@pytest.mark.parametrize("kind", [LoadOptions, RequestOptions])
+@pytest.mark.parametrize("kind", [LoadOptions, RequestOptions, ServerOptions])
 def test_every_option_is_documented_as_its_help_describes_it(kind):
     rows = (DOCS / "options.md").read_text().splitlines()
     for name, field in kind.model_fields.items():

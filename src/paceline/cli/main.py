@@ -12,6 +12,7 @@ from paceline.cli.bench import bench
 from paceline.cli.models import models
 from paceline.cli.pull import pull
 from paceline.cli.run import run
+from paceline.cli.serve import serve
 from paceline.errors import OptionError, PacelineError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 @click.group(
-    commands=[run, pull, models, bench],
+    commands=[run, serve, pull, models, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(paceline.__version__, prog_name="paceline")

@@ -1,0 +1,94 @@
+"""`paceline serve`: the HTTP server."""
+
+import contextlib
+import logging
+import re
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import click
+
+import paceline
+from paceline.api.runtime import Runtime
+from paceline.cli import llama_flags
+from paceline.cli.flags import Command, FlagSet
+from paceline.cli.loading import loads_model, log_also_to, read_load_flags
+from paceline.cli.text import decode_text
+from paceline.options import LoadOptions, RequestOptions
+from paceline.options.server import ServerOptions
+
+logger = logging.getLogger(__name__)
+
+_request_flags, _server_flags = FlagSet(RequestOptions), FlagSet(ServerOptions)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
+
+
+class _ServeCommand(Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        args, ctx.meta["warnings"] = llama_flags.sort_out(args, self.takes_value(ctx))
+        return super().parse_args(ctx, args)
+
+
+@loads_model
+@_request_flags
+@_server_flags
+@click.command(cls=_ServeCommand)
+@click.argument("arguments", nargs=-1, metavar="MODEL")
+@click.option("--grammar-file", type=_FILE, help="Read --grammar from a file.")
+@click.option("-jf", "--json-schema-file", type=_FILE, help="Read --json-schema from a file.")
+@click.option(
+    "--escape/--no-escape", "-e", default=True, help=r"Read \n in stops and DRY breakers. [on]"
+)
+@click.option("--log-file", envvar="LLAMA_ARG_LOG_FILE", help="Append the log to this file too.")
+@click.option("--log-disable", is_flag=True, help="Log nothing.")
+@click.help_option("-h", "--help", "--usage")
+@click.version_option(paceline.__version__, prog_name="paceline")
+@click.pass_context
+def serve(ctx: click.Context, /, arguments: tuple[str, ...], **values: Any) -> None:
+    """Serve a model to llama-server, OpenAI and Anthropic clients.
+
+    It takes llama-server's command line. Request options become the defaults.
+
+    \b
+      paceline serve HuggingFaceTB/SmolLM2-360M-Instruct
+      paceline serve -m model.gguf -md small.gguf -c 16384 --port 8000 --api-key secret
+    """
+    from paceline.server.listening import Server  # the other commands start faster without it
+
+    if values["log_disable"]:
+        values |= {"verbose": False, "verbosity": 0}
+    keywords, extra = read_load_flags(arguments, values)
+    if extra:
+        raise click.UsageError(f"Unexpected argument {extra[0]!r}.")
+    if values["log_file"]:
+        log_also_to(values["log_file"])
+    for warning in ctx.meta["warnings"]:
+        logger.warning("%s", warning)
+    load_options, defaults = LoadOptions.parse(keywords), _defaults(values)
+    options = ServerOptions.parse(_server_flags.read(values))
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    server = Server(options, lambda: Runtime(load_options, defaults, []))
+    with contextlib.closing(server), contextlib.suppress(KeyboardInterrupt):
+        server.service.load()
+        with contextlib.suppress(KeyboardInterrupt):
+            logger.info("Listening on %s", " and ".join(server.urls))
+            threading.Event().wait()
+        logger.info("Finishing the requests that have begun; a second signal ends them.")
+        server.drain()
+
+
+def _defaults(values: dict[str, Any]) -> RequestOptions:
+    for name in ("grammar", "json_schema"):
+        if path := values[f"{name}_file"]:
+            values[name] = decode_text(path.read_bytes(), str(path))
+    for name in ("stop", "dry_sequence_breakers") if values["escape"] else ():
+        values[name] = tuple(map(_unescaped, values[name] or ()))
+    return RequestOptions.parse(_request_flags.read(values))
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), text)

@@ -1,0 +1,1 @@
+"""The HTTP server: one module for each protocol, over the one engine."""

@@ -1,0 +1,102 @@
+"""The routes, put together."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+import paceline
+from paceline.errors import PacelineError
+from paceline.options import RequestOptions
+from paceline.server import anthropic, native, openai, responses, status, text
+from paceline.server.access import Access
+from paceline.server.errors import HttpError
+from paceline.server.service import Service
+
+_UNSUPPORTED = (
+    "/infill",
+    "/slots/{slot}",
+    *("/embedding", "/embeddings", "/v1/embeddings"),
+    *("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
+)
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/ui/page.js": ("page.js", "text/javascript"),
+    "/ui/page.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+_GENERATING_BODIES = ("CompletionBody", "ChatBody", "TextBody", "ResponsesBody", "MessagesBody")
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """With the request options, which the generating routes take beside their own fields."""
+        document = super().openapi()
+        schemas = document["components"]["schemas"]
+        options = RequestOptions.model_json_schema(ref_template="#/components/schemas/{model}")
+        schemas.update(options["$defs"])
+        for name in _GENERATING_BODIES:
+            schemas[name]["properties"] = options["properties"] | schemas[name]["properties"]
+        for operations in document["paths"].values():
+            for operation in operations.values():
+                operation["responses"].pop("422", None)
+                operation["responses"]["default"] = {"description": "An object with an `error`."}
+        return document
+
+
+def create_app(service: Service, keys: list[str]) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        sleeper = asyncio.create_task(service.sleep_when_idle())
+        yield
+        sleeper.cancel()
+
+    prefix = service.options.api_prefix.rstrip("/")
+    app = _App(
+        title="Paceline",
+        version=paceline.__version__,
+        openapi_url=f"{prefix}/openapi.json",
+        docs_url=None,  # both pages load scripts from elsewhere
+        redoc_url=None,
+        lifespan=lifespan,
+    )
+    app.state.service = service
+    for module in (native, openai, responses, anthropic, text, status):
+        app.include_router(module.router, prefix=prefix)
+    app.include_router(_extras(has_page=service.options.ui), prefix=prefix)
+    for kind in (HttpError, PacelineError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(Access, service.options, keys)
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    return HttpError.of(error).response()
+
+
+def _extras(*, has_page: bool) -> APIRouter:
+    async def refuse(request: Request) -> Response:
+        raise HttpError(501, f"Paceline does not support {request.url.path:.80}.")
+
+    def add_file(path: str, name: str, media_type: str) -> None:
+        content = (files("paceline.server") / "page" / name).read_bytes()
+
+        async def send() -> Response:
+            return Response(content, 200, _PAGE_HEADERS, media_type)
+
+        router.add_api_route(path, send, methods=["GET", "HEAD"])
+
+    router = APIRouter(include_in_schema=False)
+    for path in _UNSUPPORTED:
+        router.add_api_route(path, refuse, methods=["POST"])
+    for path, (name, media_type) in _PAGE.items() if has_page else ():
+        add_file(path, name, media_type)
+    return router

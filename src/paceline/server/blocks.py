@@ -1,0 +1,80 @@
+"""For the protocols whose reply is a list of blocks: thinking, text and calls, in their order."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.engine.results import Chunk, Reply, ToolCall
+from paceline.server.bodies import GenerationBody
+from paceline.server.errors import invalid
+from paceline.server.exchange import ChatExchange, Json, new_id
+from paceline.server.service import Service
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Literal["reasoning", "text", "call"]
+    call: ToolCall | None
+    id: str
+    text: str = ""
+    """Of a call, its arguments."""
+
+
+class BlockExchange(ChatExchange):
+    """The whole reply is made of the same blocks that a stream announces."""
+
+    names_events = True
+
+    def __init__(self, service: Service, body: GenerationBody) -> None:
+        super().__init__(service, body)
+        if body.choices > 1:
+            raise invalid("n", "this route gives one reply")
+        self.blocks: list[Block] = []
+        self._is_started = False
+
+    @abstractmethod
+    def started(self, chunk: Chunk | None) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str, chunk: Chunk) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def closed(self, block: Block, reply: Reply | None) -> Iterable[Json]:
+        """The last block gets the reply."""
+
+    def start(self, chunk: Chunk | None) -> Iterable[Json]:
+        was_started, self._is_started = self._is_started, True
+        return () if was_started else self.started(chunk)
+
+    def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
+        yield from self.start(chunk)
+        call = chunk.tool_call
+        text = call.arguments if call else chunk.reasoning or chunk.text
+        if call or text:
+            block = Block(
+                len(self.blocks),
+                "call" if call else "reasoning" if chunk.reasoning else "text",
+                call,
+                new_id(""),
+            )
+            if not self.blocks or _identity(self.blocks[-1]) != _identity(block):
+                yield from self._close(None)
+                self.blocks.append(block)
+                yield from self.opened(block)
+        if text:
+            self.blocks[-1].text += text
+            yield from self.grown(self.blocks[-1], text, chunk)
+        if chunk.reply:
+            yield from self._close(chunk.reply)
+
+    def _close(self, reply: Reply | None) -> Iterable[Json]:
+        return self.closed(self.blocks[-1], reply) if self.blocks else ()
+
+
+def _identity(block: Block) -> tuple[str, int | None]:
+    return block.kind, block.call.index if block.call else None

@@ -1,0 +1,83 @@
+"""Failures, in llama-server's shape."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from paceline.errors import (
+    DeadEndError,
+    OptionError,
+    PacelineError,
+    PromptError,
+    PromptTooLongError,
+)
+from paceline.server.wire import JsonResponse
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    500: "server_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
+
+
+class HttpError(Exception):
+    def __init__(
+        self, status: int, message: str, headers: Mapping[str, str] | None = None, **details: Any
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self._headers = {"Retry-After": "1"} if status == 503 else headers
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"code": status, "message": message, "type": kind, **details}}
+
+    @classmethod
+    def of(cls, error: Exception) -> "HttpError":
+        match error:
+            case HttpError():
+                return error
+            case PromptTooLongError():
+                sizes = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
+                return cls(400, str(error), None, type="exceed_context_size_error", **sizes)
+            case OptionError() | PromptError() | DeadEndError():
+                return cls(400, str(error))
+            case RequestValidationError():
+                return cls(400, _describe(error.errors()))
+            case HTTPException():
+                return cls(error.status_code, f"{error.detail}.", error.headers)
+        logger.error("A request failed: %r", error, exc_info=not isinstance(error, PacelineError))
+        return cls(500, str(error) if isinstance(error, PacelineError) else "The server failed.")
+
+    def response(self) -> Response:
+        return JsonResponse(self.body, self.status, self._headers)
+
+
+def invalid(field: str, reason: str) -> HttpError:
+    return HttpError(400, f"Invalid {field}: {reason}.")
+
+
+def path_of(location: Sequence[str | int]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in location)
+    return "".join(steps).removeprefix(".") or "body"
+
+
+def _describe(problems: Sequence[Mapping[str, Any]]) -> str:
+    # Of a union's members, the one that got furthest is the one that was meant.
+    problem = max(problems, key=lambda each: len(each["loc"]))
+    fields = [step for step in problem["loc"][1:] if not _names_a_member(step)]
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
+    return (
+        f"Invalid {path_of(fields)}: {'it is missing' if problem['type'] == 'missing' else reason}."
+    )
+
+
+def _names_a_member(step: str | int) -> bool:
+    return isinstance(step, str) and ("[" in step or step in ("str", "int", "bool"))

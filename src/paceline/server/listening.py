@@ -1,0 +1,111 @@
+"""Sockets, and the thread that answers on them."""
+
+import contextlib
+import errno
+import logging
+import socket
+import ssl
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import uvicorn
+
+from paceline.api.runtime import Runtime
+from paceline.errors import OptionError, ResourceError
+from paceline.options.server import ServerOptions
+from paceline.server.access import is_local, read_keys
+from paceline.server.app import create_app
+from paceline.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE = 75  # seconds; longer than most proxies hold a connection
+_LAST_WORDS = 2  # seconds for cancelled requests to say so
+
+
+class Server:
+    """It listens from its construction on, and answers 503 until `service.load` has returned."""
+
+    def __init__(self, options: ServerOptions, load: Callable[[], Runtime]) -> None:
+        self.service = Service(options, load)
+        keys = read_keys(options)
+        config = uvicorn.Config(
+            create_app(self.service, keys),
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE,
+            ssl_keyfile=options.ssl_key_file,
+            ssl_certfile=options.ssl_cert_file,
+        )
+        try:
+            config.load()
+        except (OSError, ssl.SSLError) as error:
+            raise OptionError(f"Cannot use the ssl_key_file and ssl_cert_file: {error}.") from None
+        with contextlib.ExitStack() as opened:
+            sockets = [opened.enter_context(each) for each in _sockets(options, opened)]
+            self._sockets = opened.pop_all()
+        self.urls = [_url(each, options) for each in sockets]
+        if not keys and not all(map(is_local, options.host)):
+            logger.warning("Anyone who can reach this machine may use the server; set --api-key.")
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=[sockets], daemon=True)
+        self._thread.start()
+
+    def drain(self) -> None:
+        """Take no more requests, and give those that have begun their time."""
+        self._server.should_exit = True
+        self._thread.join(self.service.options.drain_seconds)
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        self.service.cancel()
+        self._thread.join(_LAST_WORDS)
+        self._server.force_exit = True
+        self._thread.join(_LAST_WORDS)
+        self.service.close()
+        self._sockets.close()
+
+
+def _sockets(options: ServerOptions, cleanup: contextlib.ExitStack) -> Iterator[socket.socket]:
+    port = options.port
+    for host in options.host:
+        try:
+            if host.endswith(".sock"):
+                yield _unix_socket(Path(host))
+                cleanup.callback(Path(host).unlink, missing_ok=True)
+                continue
+            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+            is_alone = family == socket.AF_INET6 and len(options.host) == 1
+            listener = socket.create_server(
+                address[:2],
+                family=family,
+                reuse_port=options.reuse_port,
+                dualstack_ipv6=is_alone and socket.has_dualstack_ipv6(),
+            )
+        except (OSError, UnicodeError) as error:
+            is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
+            reason = "it is in use; choose another --port" if is_taken else error
+            raise ResourceError(f"Cannot listen on {host}, port {port}: {reason}.") from None
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        port = listener.getsockname()[1]
+        yield listener
+
+
+def _unix_socket(path: Path) -> socket.socket:
+    with socket.socket(socket.AF_UNIX) as probe:
+        if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink()  # left by a server that was killed
+    return socket.create_server(str(path), family=socket.AF_UNIX)
+
+
+def _url(listener: socket.socket, options: ServerOptions) -> str:
+    address = listener.getsockname()
+    if isinstance(address, str):
+        return address
+    host = f"[{address[0]}]" if ":" in address[0] else address[0]
+    scheme = "https" if options.ssl_key_file else "http"
+    return f"{scheme}://{host}:{address[1]}{options.api_prefix.rstrip('/')}"

@@ -1,0 +1,130 @@
+"""llama-server's own completion route."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from paceline.api.runtime import Runtime
+from paceline.engine.results import Chunk, Reply
+from paceline.native.arrays import Tokens
+from paceline.server import shapes
+from paceline.server.bodies import GenerationBody
+from paceline.server.exchange import Exchange, Json
+from paceline.server.limits import JsonRoute
+from paceline.server.prompts import prompt_tokens, split_prompts
+from paceline.server.service import Served, Service
+
+router = APIRouter(route_class=JsonRoute)
+
+
+class PromptBody(GenerationBody):
+    prompt: str | list[Any] | dict[str, Any]
+
+
+class CompletionBody(PromptBody):
+    return_tokens: bool = False
+    response_fields: list[str] = Field([], max_length=256)
+
+
+@router.post("/completion")
+@router.post("/completions")
+async def completion(body: CompletionBody, service: Served) -> Response:
+    return _Completion(service, body)
+
+
+class PromptExchange(Exchange):
+    def __init__(self, service: Service, body: PromptBody) -> None:
+        super().__init__(service, body)
+        self._prompts = split_prompts(body.prompt)
+
+    async def prompts(self) -> list[Tokens]:
+        self.service.check_room(len(self._prompts), self.request_body.choices)
+        return await self.service.call(self._tokenize)
+
+    def _tokenize(self, runtime: Runtime) -> list[Tokens]:
+        return [prompt_tokens(runtime, prompt) for prompt in self._prompts]
+
+
+class _Completion(PromptExchange):
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        super().__init__(service, body)
+        self._body = body
+        self._texts: list[str] = []
+        self._counts: dict[int, int] = {}
+
+    def _tokenize(self, runtime: Runtime) -> list[Tokens]:
+        prompts = super()._tokenize(runtime)
+        ctx_size = self.service.description.info.ctx_size  # a longer one will be refused
+        self._texts = [runtime.detokenize(tokens[:ctx_size], special=True) for tokens in prompts]
+        return prompts
+
+    def fields(self) -> Mapping[str, Any]:
+        return {**(self._body.model_extra or {}), "chunk_per_token": True}
+
+    def progress_events(self, index: int, extras: Json) -> Iterator[Json]:
+        yield {**self._piece(index, "", [], None), **extras}
+
+    def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
+        if not self._body.stream:
+            return
+        if chunk.reply:
+            yield self._select(self._result(index, chunk.reply) | {"content": chunk.text})
+            return
+        assert chunk.timing
+        self._counts[index] = self._counts.get(index, 0) + len(chunk.token_ids)
+        piece = self._piece(index, chunk.text, chunk.token_ids, chunk.timing.slot)
+        yield {**piece, **self._probabilities(chunk), **self.telemetry(chunk)}
+
+    def whole(self, replies: Sequence[Reply]) -> Json | list[Json]:
+        results = [
+            self._select(self._result(index, reply) | self._probabilities(reply))
+            for index, reply in enumerate(replies)
+        ]
+        return results if len(results) > 1 else results[0]
+
+    def _piece(self, index: int, text: str, tokens: list[int], slot: int | None) -> Json:
+        return {
+            "index": index,
+            "content": text,
+            "tokens": tokens,
+            "stop": False,
+            "id_slot": -1 if slot is None else slot,
+            "tokens_predicted": self._counts.get(index, 0),
+            "tokens_evaluated": self.job.requests[index].prompt_length,
+        }
+
+    def _result(self, index: int, reply: Reply) -> Json:
+        stats, body = reply.stats, self._body
+        tokens = reply.token_ids if body.return_tokens and not body.stream else []
+        settings = shapes.settings(self.job.options, self.service.description.end_tokens)
+        return {
+            **self._piece(index, reply.text, tokens, stats.slot),
+            "stop": True,
+            "model": self.model,
+            "tokens_predicted": stats.generated_tokens,
+            "tokens_cached": stats.prompt_tokens + max(stats.generated_tokens - 1, 0),
+            "generation_settings": {**settings, "stream": body.stream},
+            "prompt": self._texts[index // body.choices],
+            "has_new_line": "\n" in reply.text,
+            "truncated": stats.stop_reason == "context",
+            "stop_type": stats.stop_reason if reply.finish_reason == "stop" else "limit",
+            "stopping_word": stats.stopping_word or "",
+            **shapes.statistics(reply),
+        }
+
+    def _probabilities(self, part: Chunk | Reply) -> Json:
+        if part.logprobs is None:
+            return {}
+        return {"completion_probabilities": shapes.probabilities(part.logprobs, self.job.options)}
+
+    def _select(self, result: Json) -> Json:
+        selected = {}
+        for path in self._body.response_fields:
+            value: Any = result
+            for key in path.split("/"):
+                value = value.get(key) if isinstance(value, dict) else None
+            if value is not None:
+                selected[path] = value
+        return selected if self._body.response_fields else result

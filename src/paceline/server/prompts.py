@@ -1,0 +1,54 @@
+"""The many forms of a raw prompt."""
+
+from typing import Any
+
+import numpy as np
+
+from paceline.api.runtime import Runtime
+from paceline.errors import PromptError
+from paceline.native.arrays import Tokens
+from paceline.server.errors import invalid
+
+
+def split_prompts(prompt: Any) -> list[Any]:
+    """A list is one prompt if it has a token id in it, and otherwise several."""
+    is_several = isinstance(prompt, list) and not any(type(item) is int for item in prompt)
+    return prompt if is_several and prompt else [prompt]
+
+
+def tokenize(
+    runtime: Runtime, field: str, prompt: Any, *, add_special: bool, parse_special: bool = True
+) -> Tokens:
+    """Text, token ids, or a mix. BOS is added only before text."""
+    match prompt:
+        case {"multimodal_data": media} if media:
+            raise invalid(field, "images and audio are not supported")
+        case {"prompt_string": str(text)} | str(text):
+            parts: list[Any] = [text]
+        case list() if all(type(part) in (int, str) for part in prompt):
+            parts = prompt
+        case _:
+            raise invalid(field, "it should be text, token ids, or a list of both")
+    try:
+        with runtime.vocabulary() as vocabulary:
+            if all(type(part) is int for part in parts):
+                return vocabulary.check(parts)
+            runs = [
+                vocabulary.tokenize(
+                    part, add_special=add_special and not i, parse_special=parse_special
+                )
+                if isinstance(part, str)
+                else vocabulary.check([part])
+                for i, part in enumerate(parts)
+            ]
+    except PromptError as error:
+        raise invalid(field, str(error).rstrip(".")) from None
+    return np.concatenate(runs)
+
+
+def prompt_tokens(runtime: Runtime, prompt: Any) -> Tokens:
+    parts = prompt.values() if isinstance(prompt, dict) else prompt
+    for text in parts if isinstance(prompt, list | dict) else [prompt]:
+        if isinstance(text, str):
+            runtime.check_length(text)
+    return tokenize(runtime, "prompt", prompt, add_special=True)

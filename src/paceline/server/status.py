@@ -1,0 +1,158 @@
+"""What the server says about itself."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from paceline.server import shapes
+from paceline.server.errors import HttpError, invalid
+from paceline.server.exchange import Json
+from paceline.server.limits import JsonRoute
+from paceline.server.service import Served, Service
+
+router = APIRouter(route_class=JsonRoute)
+
+
+@router.get("/health")
+@router.get("/v1/health")
+async def health(service: Served) -> Json:
+    service.check_loaded()
+    return {"status": "ok"}
+
+
+@router.get("/props")
+async def props(service: Served) -> Json:
+    model, options = service.description, service.options
+    info, dialect = model.info, model.dialect
+    return {
+        "default_generation_settings": {
+            "n_ctx": info.ctx_size,
+            "params": shapes.settings(model.defaults, model.end_tokens),
+        },
+        "total_slots": info.parallel,
+        "model_alias": model.name,
+        "model_path": str(info.path),
+        "chat_template": model.template,
+        "chat_template_caps": {
+            "supports_string_content": True,
+            "supports_typed_content": False,
+            "supports_system_role": dialect.has_system,
+            "supports_tools": dialect.lists_tools,
+            "supports_tool_calls": dialect.calls is not None,
+            "supports_parallel_tool_calls": dialect.has_parallel_calls,
+        },
+        "modalities": {"vision": False, "audio": False, "video": False},
+        "media_marker": service.media_marker,
+        "bos_token": model.bos,
+        "eos_token": model.eos,
+        "endpoint_slots": options.slots,
+        "endpoint_props": options.props,
+        "endpoint_metrics": options.metrics,
+        "build_info": shapes.BUILD,
+        "is_sleeping": service.is_sleeping,
+        "paceline": {
+            "kernels": info.kernels,
+            "exact": info.exact,
+            "inexact_reason": info.inexact_reason,
+            "drafters": info.drafters,
+            "tool_format": dialect.calls.name if dialect.calls else "generic",
+        },
+    }
+
+
+@router.post("/props")
+async def set_props(service: Served) -> Json:
+    """As in llama-server, no property can be changed."""
+    _require(service.options.props, "--props")
+    return {"success": True}
+
+
+@router.get("/models")
+@router.get("/v1/models")
+async def models(service: Served) -> Json:
+    return {"object": "list", "data": [_model(service)]}
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Json:
+    """Every name means the one model."""
+    return _model(service)
+
+
+def _model(service: Service) -> Json:
+    model = service.description
+    info = model.info
+    return {
+        "id": model.name,
+        "aliases": info.aliases,
+        "tags": info.tags,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "llamacpp",  # clients know the dialect by this
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "meta": {
+            "vocab_type": model.vocabulary_kind,
+            "n_vocab": info.vocabulary_size,
+            "n_ctx": info.ctx_size,
+            "n_ctx_train": info.training_ctx_size,
+            "n_embd": info.width,
+            "n_params": info.parameters,
+            "size": info.weight_bytes,
+        },
+    }
+
+
+@router.get("/slots")
+async def slots(service: Served, fail_on_no_slot: bool = False) -> list[Json]:
+    _require(service.options.slots, "--slots")
+    model = service.description
+    running = {slot.sequence: request for request in service.running if (slot := request.slot)}
+    if fail_on_no_slot and len(running) == model.info.parallel:
+        raise HttpError(503, "No slot is free.")
+
+    def describe(slot: int) -> Json:
+        state = {
+            "id": slot,
+            "n_ctx": model.info.ctx_size,
+            "speculative": bool(model.info.drafters),
+            "is_processing": slot in running,
+        }
+        if slot not in service.last_in_slot:
+            return state
+        (task, options), request = service.last_in_slot[slot], running.get(slot)
+        next_token = {
+            "has_next_token": request is not None,
+            "n_remain": request.remaining if request and options.max_tokens >= 0 else -1,
+            "n_decoded": len(request.tokens) - request.prompt_length if request else 0,
+        }
+        params = shapes.settings(options, model.end_tokens)
+        del params["stop"], params["grammar"], params["logit_bias"]  # another client's words
+        return state | {"id_task": task, "params": params, "next_token": [next_token]}
+
+    return list(map(describe, range(model.info.parallel)))
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    _require(service.options.metrics, "--metrics")
+    service.check_loaded()
+    headers = {"Process-Start-Time-Unix": str(service.started)}
+    return Response(service.ledger.scrape(service.counts), 200, headers, CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/lora-adapters")
+async def adapters() -> list[Json]:
+    return []
+
+
+@router.post("/lora-adapters")
+async def scale_adapters(scales: list[Any]) -> Json:
+    if scales:
+        raise invalid("body", "no adapter is loaded")
+    return {"success": True}
+
+
+def _require(is_enabled: bool, flag: str) -> None:
+    if not is_enabled:
+        raise HttpError(501, f"This route is switched off; start the server with {flag}.")

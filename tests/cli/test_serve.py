@@ -1,0 +1,157 @@
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import httpx2
+import pytest
+from click.testing import CliRunner
+
+from paceline import OptionError, ResourceError
+from paceline.cli.llama_flags import foreign_flags, sort_out
+from paceline.cli.main import cli
+from paceline.cli.serve import serve
+from paceline.options import LoadOptions, RequestOptions
+from paceline.options.server import ServerOptions
+from scripts.llama_source import llama_source
+
+OWN = serve.takes_value(click.Context(serve))
+
+
+def llama_server_flags():
+    """Its README holds the output of --help as a table."""
+    for row in (llama_source() / "tools/server/README.md").read_text().splitlines():
+        if usage := re.match(r"\| `((?:-[\w.-]+(?:, )?)+)(.*?)` \|", row):
+            variable = re.search(r"env: LLAMA_ARG_(\w+)", row)
+            yield usage[1].split(", "), bool(usage[2]), variable and variable[1]
+
+
+def test_every_flag_of_llama_server_is_sorted_once_and_takes_its_values():
+    foreign = [(name, bool(flag.values)) for flag in foreign_flags() for name in flag.spellings]
+    assert len(dict(foreign)) == len(foreign)
+    assert not dict(foreign).keys() & OWN.keys()
+    theirs = {name: takes for names, takes, _ in llama_server_flags() for name in names}
+    assert len(theirs) > 400
+    assert theirs.items() - (OWN | dict(foreign)).items() == set()
+    assert dict(foreign).keys() <= theirs.keys()
+
+
+def test_every_variable_of_llama_server_is_known():
+    known = {flag.variable.removeprefix("LLAMA_ARG_") for flag in foreign_flags() if flag.variable}
+    for kind in (LoadOptions, RequestOptions, ServerOptions):
+        variables = {name: kind.flags(name).variable for name in kind.model_fields}
+        known |= {name.upper() if each is True else each for name, each in variables.items()}
+    theirs = {variable for _, _, variable in llama_server_flags() if variable}
+    assert theirs - known == {"LOG_FILE", "LOG_VERBOSITY"}  # which click reads
+
+
+def test_the_manual_has_the_table():
+    page = (Path(__file__).parents[2] / "docs/compatibility.md").read_text()
+    for flag in foreign_flags():
+        row = next(line for line in page.splitlines() if flag.reason[1:] in line)
+        assert any(f"`{name}`" in row for name in flag.spellings), flag
+
+
+def test_all_refusals_come_at_once_with_what_to_use(monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_DRAFT_MIN", "2")
+    monkeypatch.setenv("LLAMA_ARG_CONTEXT_SHIFT", "false")
+    with pytest.raises(click.UsageError) as error:
+        sort_out(["--draft_max", "8", "-c", "9", "--spec-synth-len=2", "--cpu-mask", "3"], OWN)
+    assert error.value.message.splitlines()[1:] == [
+        "  LLAMA_ARG_DRAFT_MIN: use --spec-draft-n-min.",
+        "  --draft-max: use --spec-draft-n-max.",
+        "  --spec-synth-len: made-up acceptance would change the output; use paceline bench.",
+    ]
+
+
+def test_a_value_is_never_taken_for_a_flag():
+    words = ["-r", "--draft", "--keep", "-1", "-fa", "--no-context-shift", "-c", "8"]
+    own, warnings = sort_out(words, OWN)
+    assert own == ["-r", "--draft", "-fa", "on", "-c", "8"]
+    assert len(warnings) == 1
+
+
+@contextlib.contextmanager
+def started(*arguments, **variables):
+    command = [sys.executable, "-m", "paceline", "serve", "--port", "0", *map(str, arguments)]
+    pipe = {"stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | variables, **pipe) as process:
+        try:
+            log = ""
+            while "Listening on" not in log:
+                log += (line := process.stderr.readline())
+                assert line, log
+            url = re.search(r"Listening on (\S+)", log)[1]
+            with httpx2.Client(base_url=url, timeout=60) as client:
+                yield process, client, log
+        finally:
+            process.kill()
+
+
+def test_a_llama_server_command_line_moves_over(tiny, tmp_path):
+    (tmp_path / "digits.gbnf").write_text("\ufeffroot ::= [0-9]{4}\r\n")
+    flags = (
+        "-c 512 -np 2 -ngl 99 -fa on --jinja --no-mmap --mlock --temp 0.3 --top_k 7 --metrics "
+        "--spec-type ngram-mod --spec-ngram-mod-n-match 24 --cache-reuse 256 --no-webui -r a\\n "
+        f"--grammar-file {tmp_path}/digits.gbnf --log-file {tmp_path}/log "
+        f"--host 127.0.0.1,{tmp_path}/api.sock"
+    )
+    variables = {"LLAMA_ARG_ALIAS": "mine", "LLAMA_ARG_CTX_SIZE": "256", "LLAMA_API_KEY": "k"}
+    with started("-m", tiny(), *flags.split(), **variables) as (process, client, log):
+        assert "Ignoring --spec-ngram-mod-n-match" in log
+        assert "Ignoring --cache-reuse" in log
+        assert client.get("/props").status_code == 401
+        client.headers["x-api-key"] = "k"
+        assert client.get("/slots").json()[1]["n_ctx"] == 512
+        result = client.post("/completion", json={"prompt": "a"}).json()
+        assert (result["model"], result["content"].isdigit()) == ("mine", True)
+        settings = {"temperature": 0.3, "top_k": 7, "stop": ["a\n"]}
+        assert result["generation_settings"].items() >= settings.items()
+        with httpx2.Client(transport=httpx2.HTTPTransport(uds=f"{tmp_path}/api.sock")) as local:
+            assert local.get("http://localhost/health").is_success
+        process.terminate()
+        assert process.wait() == 0
+    assert "Request 0, stop" in (tmp_path / "log").read_text()
+    assert not (tmp_path / "api.sock").exists()
+
+
+@pytest.mark.parametrize(("seconds", "tokens"), [(60, 1500), (0, 100_000)])
+def test_sigterm_lets_replies_end_for_as_long_as_allowed(tiny, seconds, tokens):
+    flags = ["-c", 0, "--drain-seconds", seconds]
+    with started(tiny(context_length=2**17), *flags) as (process, client, _):
+        request = {"prompt": "a", "n_predict": tokens, "ignore_eos": True, "stream": True}
+        with client.stream("POST", "/completion", json=request) as response:
+            process.send_signal(signal.SIGTERM)
+            *_, last = (json.loads(line[6:]) for line in response.iter_lines() if line)
+        assert last["tokens_predicted"] == tokens if seconds else last["error"]["code"] == 503
+        assert process.wait() == 0
+        assert "Traceback" not in process.stderr.read()
+
+
+def test_what_cannot_start_says_why(tiny, tmp_path):
+    def start(*flags):
+        previous = signal.getsignal(signal.SIGTERM)
+        try:
+            CliRunner().invoke(
+                cli, ["serve", str(tiny()), *map(str, flags)], catch_exceptions=False
+            )
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(ResourceError, match="in use"),
+    ):
+        start("--port", taken.getsockname()[1])
+    with pytest.raises(OptionError, match="ssl_key_file"):
+        start("--ssl-key-file", tmp_path / "no", "--ssl-cert-file", tmp_path / "no")
+    with pytest.raises(OptionError, match="chat_template"):
+        start("--port", 0, "--chat-template", "unheard-of")
+    with pytest.raises(OptionError, match="Invalid grammar"):
+        start("--port", 0, "--grammar", "root ::= (")

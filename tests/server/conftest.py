@@ -1,0 +1,40 @@
+import pytest
+
+from support.puppet import FIXED_DRAFTS, Puppet
+from support.serving import serving
+from support.templates import QWEN, template_path
+
+
+@pytest.fixture(scope="package")
+def puppet():
+    return Puppet()
+
+
+@pytest.fixture
+def say(puppet):
+    with puppet.in_charge():
+        yield puppet.say
+    puppet.say(None)
+
+
+@pytest.fixture(scope="package")
+def qwen(tiny, puppet):
+    """Qwen3.5's template on a tiny model, whose words a test may choose with `say`."""
+    options = {"chat_template_file": template_path(QWEN), "temperature": 0, "max_tokens": 400}
+    with serving(tiny(context_length=8192), drafters=[puppet], **FIXED_DRAFTS, **options) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def served(tiny):
+    """A tiny model that never stops by itself, with drafts that are often right."""
+    drafts = {"spec_draft_model": tiny(noise=0.03), "spec_adaptive": False}
+    options = {"alias": "b,a", "metrics": True, "max_tokens": 24, "seed": 1}
+    with serving(tiny(), **drafts, **options) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def real(smol):
+    with serving(smol("Q8_0"), ctx_size=2048, spec_adaptive=False, temperature=0) as server:
+        yield server

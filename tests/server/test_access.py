@@ -1,0 +1,78 @@
+import pytest
+
+from paceline import OptionError
+from paceline.options.server import ServerOptions
+from paceline.server.access import is_local, read_keys
+from support.serving import serving
+
+ELSEWHERE = "https://pages.example"
+
+
+def test_only_health_and_the_page_are_open(tiny, tmp_path):
+    keys = tmp_path / "keys"
+    keys.write_text("\ufeff# a comment\r\nfiled\r\n\r\n")
+    with serving(tiny(), api_key="one,two", api_key_file=keys) as server:
+
+        def status(path, **headers):
+            return server.http.get(path, headers=headers).status_code
+
+        assert {status(path) for path in ("/health", "/v1/health", "/", "/ui/page.js")} == {200}
+        assert {status(path) for path in ("/props", "/v1/models", "/openapi.json", "/x")} == {401}
+        for key in ("", "on", "one,two", "# a comment"):
+            assert status("/props", authorization=f"Bearer {key}".strip()) == 401
+        assert status("/props", authorization="Bearer two") == 200
+        assert status("/props", **{"x-api-key": "filed"}) == 200
+        assert server.http.post("/completion").json()["error"]["type"] == "authentication_error"
+
+
+def test_a_key_that_turns_out_empty_does_not_open_the_server(tmp_path):
+    (tmp_path / "keys").write_text("# none\n")
+    for options in ({"api_key": ""}, {"api_key_file": tmp_path / "keys"}):
+        with pytest.raises(OptionError, match="key"):
+            read_keys(ServerOptions.parse(options))
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"host": "proxy.example"}, 200),
+        ({"origin": "http://localhost:1", "host": "localhost:1"}, 200),
+        ({"origin": "http://localhost:2", "host": "localhost:1"}, 403),
+        ({"origin": ELSEWHERE}, 403),
+        ({"origin": "null"}, 403),
+        ({"sec-fetch-site": "cross-site"}, 403),
+        ({"origin": "http://pages.example", "host": "pages.example"}, 403),
+    ],
+)
+def test_pages_of_other_origins_are_refused(served, headers, status):
+    response = served.http.post("/tokenize", content="{}", headers=headers)
+    assert response.status_code == status
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_a_listed_origin_is_let_in(tiny):
+    with serving(tiny(), cors_origins=ELSEWHERE, api_key="k") as server:
+        asking = {"origin": ELSEWHERE, "access-control-request-headers": "authorization"}
+        terms = server.http.options("/completion", headers=asking).headers
+        assert terms["access-control-allow-headers"] == "authorization"
+        body, headers = {"prompt": "a", "n_predict": 1, "stream": True}, {"x-api-key": "k"}
+        response = server.http.post("/completion", json=body, headers=headers | asking)
+        assert response.headers["access-control-allow-origin"] == ELSEWHERE
+        other = {"origin": "https://other.example"}
+        assert server.http.get("/props", headers=headers | other).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [("127.0.0.1", True), ("::1", True), ("a.sock", True), ("0.0.0.0", False), ("lan", False)],
+)
+def test_which_hosts_are_local(host, expected):
+    assert is_local(host) == expected
+
+
+@pytest.mark.parametrize(("options", "warns"), [({}, True), ({"api_key": "k"}, False)])
+def test_listening_further_afield_without_a_key_warns(tiny, monkeypatch, caplog, options, warns):
+    monkeypatch.setattr("paceline.server.listening.is_local", lambda host: False)
+    with serving(tiny(), loads=False, **options):
+        assert ("--api-key" in caplog.text) == warns

@@ -1,0 +1,157 @@
+import json
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from paceline.options import RequestOptions
+from paceline.server import limits
+from support.serving import serving
+
+CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
+IMAGE = [{"role": "user", "content": [{"type": "image", "source": {"type": "url"}}]}]
+
+
+def refusal(served, path, content, status=400):
+    response = served.http.post(path, content=content)
+    error = response.json()["error"]
+    assert (response.status_code, error["code"]) == (status, status)
+    assert served.post("/completion", prompt="a", n_predict=1)["stop"]
+    return error
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (b"", "body"),
+        (b'{"prompt": "a"', "body"),
+        (b"\xff\xfe{", "body"),
+        (b"[]", "body"),
+        (b"null", "body"),
+        (b"[" * 100_000, "nested"),
+        (b'{"prompt": ' + b"[" * 70 + b"]" * 70 + b"}", "prompt: it is nested"),
+        (b'{"prompt": ["a", "\\ud83d"]}', "prompt[1]: it has half"),
+        (b'{"prompt": "a", "top_p": NaN}', "top_p"),
+        (b'{"prompt": "a", "top_k": 1' + b"0" * 5000 + b"}", "body"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_malformed_body(served, content, named):
+    assert named in refusal(served, "/completion", content)["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"prompt": each} for each in (None, 5, [1.5], [-1], [10**6], [True], [[["a"]]], [])),
+        {"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}},
+        {"temperature": "0.5"},
+        {"top_k": True},
+        {"top_k": 1.5},
+        {"stream": "yes"},
+        {"ignore_eos": 1},
+        {"n_predict": -2},
+        {"n_keep": -2},
+        {"n_discard": -1},
+        {"min_keep": -1},
+        {"repeat_last_n": -1},
+        {"dry_sequence_breakers": []},
+        {"adaptive_decay": 1},
+        {"n": 5},
+        {"id_slot": 4},
+        {"n_probs": limits.TOP_LOGPROBS + 1},
+        {"logit_bias": [[10**6, 1]]},
+        {"samplers": ["best"]},
+        {"lora": [{"id": 0}]},
+        {"stop": [1]},
+        {"stop": ["a"] * 257},
+        {"stop": "a" * 70_000},
+        {"grammar": "root ::= ("},
+        {"grammar": "#" * 300_000},
+        {"json_schema": {"type": 1}},
+        {"speculative.n_max": "3"},
+    ],
+    ids=lambda fields: repr(fields)[:40],
+)
+def test_a_bad_field_is_named(served, fields):
+    error = refusal(served, "/completion", json.dumps({"prompt": "a"} | fields))
+    assert error["type"] == "invalid_request_error"
+    assert next(iter(fields)) in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "named"),
+    [
+        (CHAT, {"messages": [{"role": "user", "content": 1}]}, "messages[0].content"),
+        (CHAT, {"messages": [1]}, "messages[0]"),
+        (CHAT, {"messages": HELLO, "tool_choice": "some"}, "tool_choice"),
+        (CHAT, {"messages": HELLO, "grammar": "x", "json_schema": {}}, "grammar"),
+        ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
+        ("/v1/messages", {"messages": IMAGE}, "messages[0].content: image"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [{}]}]}, "content[0].type"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id"),
+        ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+    ],
+)
+def test_each_protocol_names_its_own_fields(served, path, body, named):
+    assert named in refusal(served, path, json.dumps(body))["message"]
+
+
+@pytest.mark.parametrize("words", [3000, 3_000_000])
+@pytest.mark.parametrize("path", ["/completion", CHAT])
+def test_an_over_long_prompt(served, path, words):
+    text = "the " * words
+    body = {"prompt": text, "messages": [{"role": "user", "content": text}], "stream": True}
+    error = refusal(served, path, json.dumps(body))
+    assert error["type"] == "exceed_context_size_error"
+    assert error["n_prompt_tokens"] > error["n_ctx"] == 2048
+
+
+def test_an_over_large_body_with_or_without_its_length(served):
+    assert "MiB" in refusal(served, CHAT, b" " * (limits.BODY_BYTES + 1), 413)["message"]
+    refusal(served, CHAT, (b" " * 2**20 for _ in range(33)), 413)
+
+
+EXTREMES = st.sampled_from([0, 1, -1, 2, 0.5, 1e-320, 1e-30, 1e308, -1e308, 2**63, 10**400, True])
+NUMERIC = [n for n, f in RequestOptions.model_fields.items() if f.annotation in (int, float)]
+
+
+@settings(max_examples=150)
+@given(st.dictionaries(st.sampled_from(NUMERIC), EXTREMES, min_size=1, max_size=4))
+def test_no_number_breaks_a_sampler(served, fields):
+    samplers = {
+        "samplers": "edskypmxta",
+        "dry_multiplier": 1,
+        "dry_allowed_length": 1,
+        "n_probs": 2,
+    }
+    body = {
+        "prompt": "the the the",
+        **samplers,
+        **fields,
+        "n_predict": 4,
+        "post_sampling_probs": True,
+    }
+    assert served.http.post("/completion", json=body).status_code in (200, 400)
+
+
+def test_schemathesis_finds_no_server_error(tiny):
+    with serving(tiny(context_length=256), metrics=True, props=True) as server:
+        document = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+        statuses = []
+        for operation in (result.ok() for result in document.get_all_operations()):
+            modes = [operation.as_strategy(generation_mode=m) for m in schemathesis.GenerationMode]
+
+            @settings(
+                max_examples=8, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+            )
+            @given(st.one_of(modes))
+            def call(case):
+                response = case.call()
+                statuses.append(response.status_code)
+                assert response.status_code < 500, response.text
+
+            call()
+    assert {200, 400} <= set(statuses)
