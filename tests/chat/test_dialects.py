@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,11 @@ def test_an_optional_property_may_follow_a_required_one(chat, vocabulary):
     grammar = turn(chat("Qwen-Qwen2.5-7B-Instruct"), [QUESTION], tools=tools).grammar
     text = '<tool_call>\n{"name": "f", "arguments": {"b": 1, "a": 2}}\n</tool_call>'
     assert follows(vocabulary, grammar, text)
+
+
+def test_llama_3_is_told_the_date(chat):
+    text = turn(chat("meta-llama-Llama-3.3-70B-Instruct"), [QUESTION]).text
+    assert f"{date.today():%b %Y}" in text
 
 
 def test_gemma_s_turn_is_open_after_a_result(chat):

@@ -70,6 +70,17 @@ def test_all_refusals_come_at_once_with_what_to_use(monkeypatch):
     ]
 
 
+def test_a_flag_beats_a_variable_that_would_be_refused(monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_CONTEXT_SHIFT", "1")
+    assert sort_out(["--no-context-shift"], OWN) == ([], [])
+    with pytest.raises(click.UsageError, match="LLAMA_ARG_CONTEXT_SHIFT"):
+        sort_out([], OWN)
+
+
+def test_gpu_shares_may_have_slashes():
+    assert LoadOptions.parse({"model": "a", "tensor_split": ["3/1"]}).tensor_split == (3, 1)
+
+
 def test_a_value_is_never_taken_for_a_flag():
     words = ["-r", "--draft", "--keep", "-1", "-fa", "--no-context-shift", "-c", "8"]
     own, warnings = sort_out(words, OWN)

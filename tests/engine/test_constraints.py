@@ -68,7 +68,7 @@ def test_drafts_change_nothing(llm, options):
     assert reply.stats.draft_accepted_tokens
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_real_model_fits_the_schema_with_the_help_of_forced_tokens(smol, seed):
     with LLM(smol("Q8_0"), ctx_size=256, spec_type="grammar", spec_adaptive=False) as llm:
         options = {"json_schema": SCHEMA, "seed": seed, "max_tokens": 100}

@@ -33,6 +33,7 @@ def refusal(served, path, content, status=400):
         (b'{"prompt": ' + b"[" * 70 + b"]" * 70 + b"}", "prompt: it is nested"),
         (b'{"prompt": ["a", "\\ud83d"]}', "prompt[1]: it has half"),
         (b'{"prompt": "a", "top_p": NaN}', "top_p"),
+        (b'{"prompt": [' + b"{}," * limits.CONTAINERS + b"{}]}", "prompt: it has over"),
         (b'{"prompt": "a", "top_k": 1' + b"0" * 5000 + b"}", "body"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -107,6 +108,7 @@ def test_an_over_long_prompt(served, path, words):
     error = refusal(served, path, json.dumps(body))
     assert error["type"] == "exceed_context_size_error"
     assert error["n_prompt_tokens"] > error["n_ctx"] == 2048
+    assert f"prompt is too long: {error['n_prompt_tokens']} tokens > 2047" in error["message"]
 
 
 def test_an_over_large_body_with_or_without_its_length(served):

@@ -211,3 +211,35 @@ def test_text_completions(served):
         texts[chunk.choices[0].index] += chunk.choices[0].text
     assert texts == [choice.text for choice in whole.choices]
     assert [model.id for model in served.openai.models.list()] == ["a"]
+
+
+def test_the_server_s_defaults_outlast_what_agents_send_unbidden(tiny, say):
+    say("abcdef")
+    template = {"chat_template_file": template_path(QWEN)}
+    with serving(tiny(), reasoning="off", stop="e", **template) as server:
+        request = {"messages": HELLO, "thinking": {"type": "adaptive"}, "stop_sequences": []}
+        assert server.post("/v1/messages", **request)["content"] == [
+            {"type": "text", "text": "abcd"}
+        ]
+        assert server.post("/v1/responses", input="Hi", max_tokens=2)["usage"]["output_tokens"] == 2
+
+
+def test_legacy_thinking_comes_in_whole_pieces(qwen, say):
+    say("1234567890</think>Yes")
+    request = {"messages": HELLO, "reasoning_format": "deepseek-legacy"}
+    blocks = qwen.post("/v1/messages", **request)["content"]
+    assert [block["type"] for block in blocks] == ["thinking", "text"]
+    deltas = [e["choices"][0]["delta"] for e in qwen.events("/v1/chat/completions", **request)]
+    assert {"reasoning_content": "234567890"} in deltas
+
+
+def test_a_picture_from_a_tool_does_not_end_the_conversation(qwen):
+    call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    items = [
+        {"type": "function_call", "call_id": "a", "name": "look"},
+        {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]},
+    ]
+    counted = qwen.post("/v1/messages/count_tokens", messages=HELLO + turns)["input_tokens"]
+    assert counted == qwen.post("/v1/responses/input_tokens", input=HELLO + items)["input_tokens"]

@@ -52,6 +52,16 @@ def test_nulls_unknown_fields_and_values_out_of_range_pass(served):
     assert result == dict(zip(fields, [1, 0, 3], strict=True))
 
 
+def test_llama_server_s_other_ways_to_say_things(qwen, say):
+    say("[12]")
+    counts = {"n_predict": 2, "max_completion_tokens": 3, "logprobs": 4, "samplers": "topk;temp"}
+    entries = qwen.post("/completion", prompt="a", **counts)["completion_probabilities"]
+    assert [len(entry["top_logprobs"]) for entry in entries] == [4, 4]
+    both = {"json_schema": {"type": "array"}, "response_format": {"type": "json_object"}}
+    assert qwen.post("/completion", prompt="a", **both)["content"] == "[12]"
+    assert qwen.post("/completion", prompt="a", json_schema={}, n_predict=1)["content"] == "{"
+
+
 def test_a_request_picks_its_drafters_and_its_slot(served):
     request = {"messages": HELLO, "return_drafters": True, "speculative.type": "draft-simple"}
     names = [names for e in served.events(CHAT, **request) for names in e.get("drafters", [])]
@@ -97,6 +107,27 @@ def test_silence_is_filled_with_comments(served):
     assert served.http.post("/completion", json=request).text.startswith(":\n\n")
 
 
+@pytest.mark.parametrize(
+    ("path", "first", "ping"),
+    [
+        ("/v1/messages", "message_start", "ping"),
+        ("/v1/responses", "response.created", "response.in_progress"),
+    ],
+)
+def test_agents_get_events_while_a_long_prompt_is_read(qwen, path, first, ping):
+    messages = [{"role": "user", "content": "x" * 4000}]
+    request = {"max_tokens": 1, "sse_ping_interval": 0.01, "cache_prompt": False}
+    kinds = [e["type"] for e in qwen.events(path, messages=messages, input=messages, **request)]
+    assert kinds.count(first) == 1
+    assert kinds[kinds.index(first) + 2] == ping
+
+
+def test_a_response_that_fails_says_so(served):
+    request = {"input": "a", "regex": "17", "logit_bias": {str(3 + ord("7")): False}}
+    last = served.events("/v1/responses", **request)[-1]
+    assert (last["type"], last["response"]["status"]) == ("response.failed", "failed")
+
+
 def test_an_error_is_a_status_before_the_first_chunk_and_an_event_after_it(served):
     request = {"prompt": "a", "logit_bias": {str(3 + ord("7")): False}, "stream": True}
     assert served.http.post("/completion", json=request | {"regex": "7"}).status_code == 400
@@ -133,6 +164,8 @@ def test_props_and_models(served):
     assert props["paceline"]["exact"]
     assert "draft-simple" in props["paceline"]["drafters"]
     (model,) = served.http.get("/v1/models").json()["data"]
+    assert served.http.get("/models").json()["models"][0]["name"] == "a"
+    assert served.http.head("/health").status_code == 200
     assert (model["id"], model["aliases"], model["meta"]["n_embd"]) == ("a", ["b", "a"], 64)
 
 

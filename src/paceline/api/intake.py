@@ -150,12 +150,15 @@ class Intake:
         )
 
     def check_length(self, text: str) -> None:
-        """Refuse a text that cannot fit however it is split, without the time that would take."""
-        ctx_size = self._loaded.ctx_size
-        if len(text) > max(8 * ctx_size, _QUICKLY_TOKENIZED) and self._vocabulary.has_text:
-            fewest = len(text) // self._vocabulary.longest_piece
+        """Refuse a text that is far too long, without the time that tokenizing it would take."""
+        ctx_size, vocabulary = self._loaded.ctx_size, self._vocabulary
+        length = max(8 * ctx_size, _QUICKLY_TOKENIZED)
+        while vocabulary.has_text and length < len(text):
+            count = len(vocabulary.tokenize(text[:length], add_special=False))
+            fewest = count - vocabulary.longest_piece  # the cut may have split a token
             if fewest >= ctx_size:
                 raise PromptTooLongError(fewest, ctx_size)
+            length *= 4
 
     def _tokens(self, prompt: Prompt) -> Tokens:
         if isinstance(prompt, str):

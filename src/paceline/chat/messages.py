@@ -74,6 +74,8 @@ def arguments_object(arguments: object) -> Mapping[str, Any]:
 
 def _text_of(part: object, where: str) -> str:
     if isinstance(part, Mapping) and "type" in part:
+        if part["type"] == "tool_reference" and isinstance(name := part.get("name"), str):
+            return name  # every tool is shown from the start, deferred or not
         if part["type"] != "text":
             raise PromptError(f"{where} has the type {part['type']!r}, but only 'text' is read.")
         if isinstance(text := part.get("text"), str):

@@ -69,9 +69,13 @@ class ReplyParser(Scanner):
         return self.feed("")
 
     def _emit(self, kind: Kind, text: str) -> None:
-        if self._parts and self._parts[-1].kind == kind != "call":
-            text = self._parts.pop().text + text
-        if text:
+        recent = [part.kind for part in self._parts[-2:]]
+        # Where thinking is reported twice, its two kinds take turns by the character.
+        takes_turns = len(self._thinking_as) > 1 and set(recent) == {"text", "reasoning"}
+        place = -2 if takes_turns and recent[0] == kind else -1
+        if recent and recent[place] == kind != "call":
+            self._parts[place] = Part(kind, self._parts[place].text + text)
+        elif text:
             self._parts.append(Part(kind, text))
 
     def _emit_trimmed(self, kind: Kind, character: str, *, holds_space: bool) -> None:

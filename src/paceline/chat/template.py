@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -95,7 +96,7 @@ class ChatTemplate:
         template = self._template
         try:
             return template.render(
-                self._special_tokens | variables,
+                self._special_tokens | _usual_variables() | variables,
                 messages=conversation,
                 add_generation_prompt=add_generation_prompt,
             )
@@ -120,6 +121,12 @@ class ChatTemplate:
             raise ModelError(
                 f"The model's chat template is not valid Jinja: {_clause(error)}."
             ) from error
+
+
+def _usual_variables() -> dict[str, str]:
+    """Those that some templates expect of their caller."""
+    now = datetime.now()
+    return {"date_string": f"{now:%d %b %Y}", "datetime": f"{now:%b %d %Y}", "functions": ""}
 
 
 def _clause(error: Exception) -> str:

@@ -63,6 +63,7 @@ def _function(tool: Mapping[str, Any], where: str) -> dict[str, Any]:
     if tool.get("type", "function") != "function" or not isinstance(given, Mapping):
         raise OptionError(f'Invalid {where}: it should be {{"type": "function", "function": ...}}.')
     function = {key: value for key, value in given.items() if value is not None}
+    function.pop("defer_loading", None)
     if not isinstance(function.get("name"), str) or not re.fullmatch(NAME, function["name"]):
         raise OptionError(f"Invalid {where}: its name should be 1 to 128 of A-Z a-z 0-9 _ . : / -")
     if not isinstance(function.setdefault("description", ""), str):

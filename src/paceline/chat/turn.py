@@ -1,4 +1,4 @@
-"""From a conversation to all that the assistant's next turn needs: a prompt, a grammar, a parser."""
+"""From a conversation to what the assistant's next turn needs: a prompt, a grammar and a parser."""
 
 import logging
 from collections.abc import Callable, Sequence

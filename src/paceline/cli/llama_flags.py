@@ -45,7 +45,7 @@ def sort_out(args: Sequence[str], takes_value: Mapping[str, bool]) -> tuple[list
     """The arguments that are Paceline's own, and warnings about the others. Raises for all the
     refused ones at once."""
     by_spelling = {spelling: flag for flag in foreign_flags() for spelling in flag.spellings}
-    rest, own, found = list(args), [], dict(_from_variables())
+    rest, own, found = list(args), [], dict(_from_variables(args))
     while rest and rest[0] != "--":
         word = rest.pop(0)
         name, equals, _ = word.partition("=")
@@ -64,10 +64,17 @@ def sort_out(args: Sequence[str], takes_value: Mapping[str, bool]) -> tuple[list
     return own + rest, [f"Ignoring {note}" for note in _notes(found, "ignored")]
 
 
-def _from_variables() -> Iterator[tuple[str, Foreign]]:
+def _from_variables(args: Sequence[str]) -> Iterator[tuple[str, Foreign]]:
+    words = {word.replace("_", "-") for word in args}
     for flag in foreign_flags():
-        text = os.environ.get(flag.variable or "", "")
-        if flag.variable and text and (flag.values or SWITCH_WORDS.get(text.lower(), True)):
+        if not flag.variable or not (text := os.environ.get(flag.variable)):
+            continue
+        is_off = (
+            not SWITCH_WORDS.get(text.lower(), True)
+            or flag.variable.replace("ARG_", "ARG_NO_", 1) in os.environ
+            or any(f"--no-{name.lstrip('-')}" in words for name in flag.spellings)
+        )
+        if flag.values or not is_off:
             yield flag.variable, flag
 
 

@@ -30,7 +30,7 @@ def loads_model(command: click.Command) -> click.Command:
         click.Option(["-v", "--verbose", "--log-verbose"], is_flag=True, help="Log everything."),
         click.Option(
             ["-lv", "--verbosity", "--log-verbosity"],
-            type=click.IntRange(0, _DEBUG),
+            type=click.IntRange(0, _DEBUG, clamp=True),
             default=_DEFAULT_VERBOSITY,
             envvar="LLAMA_ARG_LOG_VERBOSITY",
             help="1 errors, 2 warnings, 3 information, 4 libllama's warnings, 5 everything. [3]",

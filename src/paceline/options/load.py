@@ -227,6 +227,12 @@ class LoadOptions(Options):
             raise ValueError("none cannot be combined with a drafter")
         return names
 
+    @field_validator("tensor_split", mode="before")
+    @classmethod
+    def _slashes_too(cls, shares: Any) -> Any:
+        listed = shares if isinstance(shares, list | tuple) else [shares]
+        return [each.replace("/", ",") if isinstance(each, str) else each for each in listed]
+
     @field_validator("override_kv", mode="before")
     @classmethod
     def _map_or_list(cls, overrides: Any) -> Any:

@@ -16,7 +16,7 @@ class RequestOptions(ChatOptions, ConstraintOptions, SamplingOptions):
     max_tokens: int = option(
         -1,
         "The most tokens to generate; -1 is no limit, and 0 only reads the prompt.",
-        "-n --predict --n-predict max_completion_tokens",
+        "max_completion_tokens -n --predict --n-predict",
         variable="N_PREDICT",
         ge=-1,
     )

@@ -37,6 +37,7 @@ _LETTERS: dict[str, Stage] = {
 _OTHER_NAMES = {
     "nucleus": "top_p",
     "temp": "temperature",
+    **{name.replace("_", ""): name for name in _LETTERS.values()},
     **dict.fromkeys(("typ", "typical", "typical_p"), "typ_p"),
 }
 _MOST_BREAKERS = 64

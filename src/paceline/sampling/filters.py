@@ -1,4 +1,4 @@
-"""Narrowing candidates down, without sorting a whole vocabulary. Each gives the indices it keeps."""
+"""Narrowing candidates down without sorting a vocabulary. Each gives the indices that it keeps."""
 
 import math
 from typing import Any, TypeAlias

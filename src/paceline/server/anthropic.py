@@ -47,9 +47,13 @@ class _Messages(BlockExchange):
 
     def started(self, chunk: Chunk | None) -> Iterator[Json]:
         assert chunk and chunk.timing
-        usage = _usage(chunk.timing) | {"output_tokens": 0}
+        unread = self.job.requests[0].prompt_length - chunk.timing.cached_tokens
+        usage = _usage(chunk.timing) | {"input_tokens": unread, "output_tokens": 0}
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
         yield {"type": "message_start", "message": message}
+
+    def ping_events(self) -> Iterator[Json]:
+        yield {"type": "ping"}
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {
@@ -60,7 +64,7 @@ class _Messages(BlockExchange):
 
     def grown(self, block: Block, text: str, chunk: Chunk) -> Iterator[Json]:
         kind, field = _DELTAS[block.kind]
-        yield _delta(block, {"type": kind, field: text})
+        yield _delta(block, {"type": kind, field: text}) | self.telemetry(chunk)
 
     def closed(self, block: Block, reply: Reply | None) -> Iterator[Json]:
         if block.kind == "reasoning":

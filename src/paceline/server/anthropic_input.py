@@ -7,11 +7,13 @@ from pydantic import Field
 
 from paceline.server import limits
 from paceline.server.bodies import (
+    UNSEEN,
     Body,
     GenerationBody,
     add_message,
     call_message,
     function_tool,
+    given,
     warn_of_hosted_tool,
 )
 from paceline.server.errors import invalid
@@ -73,11 +75,8 @@ class MessagesBody(GenerationBody):
 
 
 def chat_fields(body: MessagesBody) -> dict[str, Any]:
-    fields = {
-        **(body.model_extra or {}),
-        "max_tokens": body.max_tokens,
-        "stop": body.stop_sequences,
-    }
+    limiting = {"max_tokens": body.max_tokens, "stop": body.stop_sequences}
+    fields = (body.model_extra or {}) | given(limiting)
     for tool in body.tools:
         if tool.type == "custom":
             definition = function_tool(tool.name, tool.description, tool.input_schema)
@@ -89,10 +88,11 @@ def chat_fields(body: MessagesBody) -> dict[str, Any]:
         fields["tool_choice"] = choices.get(choice.type, choice.type)
         fields["parallel_tool_calls"] = not choice.disable_parallel_tool_use
     if thinking := body.thinking:
-        fields["reasoning"] = "off" if thinking.type == "disabled" else "on"
-        fields["reasoning_budget"] = thinking.budget_tokens
+        # Agents ask for thinking unbidden, which must not overrule --reasoning off.
+        switch = "off" if thinking.type == "disabled" else None
+        fields |= given({"reasoning": switch, "reasoning_budget": thinking.budget_tokens})
     if config := body.output_config:
-        fields |= {"reasoning_effort": config.effort, "response_format": config.format}
+        fields |= given({"reasoning_effort": config.effort, "response_format": config.format})
     return fields | body.extra_params
 
 
@@ -113,7 +113,7 @@ def _parts(message: InputMessage, where: str) -> Iterator[dict[str, Any]]:
         return
     for block in message.content:
         if block.type == "tool_result":
-            content = _text(block.content, where)
+            content = _text(block.content, where, is_result=True)
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
         elif block.type == "thinking" and message.role == "assistant":
             yield {"role": "assistant", "content": "", "reasoning_content": block.thinking}
@@ -124,7 +124,9 @@ def _parts(message: InputMessage, where: str) -> Iterator[dict[str, Any]]:
         yield {"role": message.role, "content": text}
 
 
-def _text(content: str | list[ContentBlock] | dict[str, Any], where: str) -> str:
+def _text(
+    content: str | list[ContentBlock] | dict[str, Any], where: str, *, is_result: bool = False
+) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, dict):
@@ -134,6 +136,8 @@ def _text(content: str | list[ContentBlock] | dict[str, Any], where: str) -> str
         match block.type, block.source:
             case "document", {"type": "text", "data": str(text)}:
                 texts.append(text)
+            case kind, _ if kind in _MEDIA and is_result:
+                texts.append(UNSEEN)
             case kind, _ if kind in _MEDIA:
                 raise invalid(where, f"{kind} input is not supported")
             case _:

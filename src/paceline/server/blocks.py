@@ -34,6 +34,12 @@ class BlockExchange(ChatExchange):
         self.blocks: list[Block] = []
         self._is_started = False
 
+    def keywords(self) -> Json:
+        keywords, default = super().keywords(), self.service.description.defaults.reasoning_format
+        if keywords.get("reasoning_format", default) == "deepseek-legacy":
+            keywords["reasoning_format"] = "deepseek"  # two blocks cannot grow at once
+        return keywords
+
     @abstractmethod
     def started(self, chunk: Chunk | None) -> Iterable[Json]: ...
 
@@ -47,12 +53,12 @@ class BlockExchange(ChatExchange):
     def closed(self, block: Block, reply: Reply | None) -> Iterable[Json]:
         """The last block gets the reply."""
 
-    def start(self, chunk: Chunk | None) -> Iterable[Json]:
+    def first_events(self, chunk: Chunk | None) -> Iterable[Json]:
         was_started, self._is_started = self._is_started, True
         return () if was_started else self.started(chunk)
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
-        yield from self.start(chunk)
+        yield from self.first_events(chunk)
         call = chunk.tool_call
         text = call.arguments if call else chunk.reasoning or chunk.text
         if call or text:

@@ -31,6 +31,8 @@ _JSON_TYPES: dict[Any, tuple[tuple[type, ...], str]] = {
     int: ((int, float), "an integer"),
     float: ((int, float), "a number"),
 }
+# A tool's picture stays in an agent's history, so refusing it would end the conversation.
+UNSEEN = "[The result has an image or a file here, which this model cannot see.]"
 _RANDOM_SEED = 2**32 - 1  # as llama-server reports -1
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
 
@@ -45,7 +47,7 @@ class Body(BaseModel):
     def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None}
+        return given(fields)
 
 
 class GenerationBody(Body):
@@ -76,6 +78,8 @@ def request_keywords(fields: Mapping[str, Any], drafters: Sequence[str]) -> dict
         # Clients name whatever their last server had, which must not fail here.
         named = canonical_drafters(map(str.strip, kinds.split(",")))
         values["spec_type"] = [name for name in named if name in ("none", *drafters)] or None
+    if "json_schema" in values and values.get("response_format") == {"type": "json_object"}:
+        del values["response_format"]
     return {spellings[name]: value for name, value in values.items()}
 
 
@@ -94,11 +98,19 @@ def _checked(field: str, name: str, value: Any) -> Any:
             raise invalid(field, f"it should be at most {limits.TOP_LOGPROBS}")
         case "dry_sequence_breakers" if value == []:
             raise invalid(field, "it should not be empty")
+        case _ if (name, value) in (("stop", []), ("reasoning_budget", -1)):
+            return None  # the server's own default
+        case "json_schema" if value == {}:
+            return {"type": "object"}
         case "seed":
             return -1 if value in (-1, _RANDOM_SEED) else value % 2**64
         case _ if name in _CLAMPED:
             return min(max(value, _CLAMPED[name][0]), _CLAMPED[name][1])
     return value
+
+
+def given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def without_billing(messages: Sequence[Any]) -> Iterator[Any]:

@@ -45,8 +45,13 @@ class HttpError(Exception):
             case HttpError():
                 return error
             case PromptTooLongError():
-                sizes = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
-                return cls(400, str(error), None, type="exceed_context_size_error", **sizes)
+                tokens, size = error.prompt_tokens, error.ctx_size
+                message = (  # Anthropic's words, at which its agents compact their history
+                    f"The prompt is too long: {tokens} tokens > {size - 1} maximum, which leaves "
+                    "no room for a reply. Shorten it or raise --ctx-size."
+                )
+                sizes = {"n_prompt_tokens": tokens, "n_ctx": size}
+                return cls(400, message, None, type="exceed_context_size_error", **sizes)
             case OptionError() | PromptError() | DeadEndError():
                 return cls(400, str(error))
             case RequestValidationError():

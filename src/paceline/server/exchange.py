@@ -19,6 +19,7 @@ from paceline.server.service import Job, Service
 
 Json = dict[str, Any]
 
+_SHORTEST_SILENCE = 0.01  # seconds
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -59,6 +60,17 @@ class Exchange(Response, ABC):
     @abstractmethod
     def events(self, index: int, chunk: Chunk) -> Iterable[Json]:
         """Called for every chunk, also if the reply is not streamed."""
+
+    def first_events(self, chunk: Chunk) -> Iterable[Json]:
+        """For as long as the prompt is being read."""
+        return ()
+
+    def ping_events(self) -> Iterable[Json]:
+        """For clients whose patience a comment does not renew."""
+        return ()
+
+    def failure_events(self, error: HttpError) -> Iterable[Json]:
+        return [({"type": "error"} if self.names_events else {}) | error.body]
 
     def progress_events(self, index: int, extras: Json) -> Iterable[Json]:
         return ()
@@ -108,19 +120,21 @@ class Exchange(Response, ABC):
         except Exception as error:
             if not self._has_begun:
                 raise
-            named = {"type": "error"} if self.names_events else {}
-            await self._stream(send_in_time, [named | HttpError.of(error).body], is_last=True)
+            events = self.failure_events(HttpError.of(error))
+            await self._stream(send_in_time, events, is_last=True)
             return
         if self.request_body.stream:
             await self._stream(send_in_time, self.last_events(replies), is_last=True)
         else:
-            await wire.JsonResponse(self.whole(replies))(scope, receive, send_in_time)
+            # With many logprobs this takes seconds, for which the other streams must not wait.
+            response = await asyncio.to_thread(lambda: wire.JsonResponse(self.whole(replies)))
+            await response(scope, receive, send_in_time)
 
     async def _follow(self, send: Send) -> list[Reply]:
         body = self.request_body
         replies: dict[int, Reply] = {}
         interval = body.sse_ping_interval or self.service.options.sse_ping_interval
-        patience = interval if body.stream and interval > 0 else None
+        patience = max(interval, _SHORTEST_SILENCE) if body.stream and interval > 0 else None
         quiet_since = time.monotonic()
         while len(replies) < len(self.job.requests):
             try:
@@ -128,6 +142,7 @@ class Exchange(Response, ABC):
                     index, chunk = await self.job.events.get()
             except TimeoutError:
                 await self._send(send, wire.PING)
+                await self._stream(send, self.ping_events())
                 quiet_since = time.monotonic()
                 continue
             if isinstance(chunk, Exception):
@@ -146,15 +161,17 @@ class Exchange(Response, ABC):
         assert timing
         if timing.generated_tokens or chunk.reply:
             return self.events(index, chunk)
+        events = list(self.first_events(chunk))
         if not self.job.options.return_progress:
-            return ()
+            return events
         progress = {
             "total": self.job.requests[index].prompt_length,
             "cache": timing.cached_tokens,
             "processed": timing.prompt_tokens,
             "time_ms": round(timing.prompt_seconds * 1000),
         }
-        return self.progress_events(index, {"prompt_progress": progress, **self.telemetry(chunk)})
+        extras = {"prompt_progress": progress, **self.telemetry(chunk)}
+        return [*events, *self.progress_events(index, extras)]
 
     async def _stream(
         self, send: Send, events: Iterable[Json | str], *, is_last: bool = False

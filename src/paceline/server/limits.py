@@ -1,9 +1,10 @@
 """The most that one request may bring, and reading its body within that."""
 
 import asyncio
+import itertools
 import json
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from fastapi import Request, Response
@@ -15,6 +16,7 @@ from paceline.server.errors import HttpError, invalid, path_of
 BODY_BYTES = 32 << 20
 NESTING = 64
 VALUES = 2_000_000
+CONTAINERS = 100_000
 MESSAGES = 20_000
 TOP_LOGPROBS = 256
 # The most items, and the most characters when written as JSON.
@@ -87,25 +89,27 @@ async def _read(request: Request) -> bytes:
 
 
 def _parse(data: bytes) -> Any:
-    if data.count(b",") > VALUES:
-        raise invalid("body", f"it has more than {VALUES:,} values")
+    if sum(map(data.count, (b",", b"[", b"{"))) > VALUES:
+        raise invalid("body", f"it has more than {VALUES:,} commas and brackets")
     try:
         value = json.loads(data)
     except RecursionError:
         raise invalid("body", f"it is nested more than {NESTING} deep") from None
     except ValueError as error:
         raise invalid("body", f"it is not JSON ({error})") from None
-    _check(value, [])
+    _check(value, [], itertools.count(1))
     return value
 
 
-def _check(value: Any, location: list[str | int]) -> None:
+def _check(value: Any, location: list[str | int], containers: Iterator[int]) -> None:
     if isinstance(value, dict | list):
+        if next(containers) > CONTAINERS:
+            raise invalid(path_of(location[:1]), f"it has over {CONTAINERS:,} objects and lists")
         if len(location) >= NESTING:
             raise invalid(path_of(location[:1]), f"it is nested more than {NESTING} deep")
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check(key, location)
-            _check(item, [*location, key])
+            _check(key, location, containers)
+            _check(item, [*location, key], containers)
     elif isinstance(value, float) and not math.isfinite(value):
         raise invalid(path_of(location), "it is not a finite number")
     elif isinstance(value, str) and not value.isascii():

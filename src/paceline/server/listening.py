@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import math
 import socket
 import ssl
 import threading
@@ -91,6 +92,9 @@ def _sockets(options: ServerOptions, cleanup: contextlib.ExitStack) -> Iterator[
             reason = "it is in use; choose another --port" if is_taken else error
             raise ResourceError(f"Cannot listen on {host}, port {port}: {reason}.") from None
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # drops a reader who never empties the buffer
+            milliseconds = min(math.ceil(1000 * options.timeout), 2**31 - 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         port = listener.getsockname()[1]
         yield listener
 

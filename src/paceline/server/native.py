@@ -61,7 +61,10 @@ class _Completion(PromptExchange):
         return prompts
 
     def fields(self) -> Mapping[str, Any]:
-        return {**(self._body.model_extra or {}), "chunk_per_token": True}
+        fields = {**(self._body.model_extra or {}), "chunk_per_token": True}
+        if type(fields.get("logprobs")) is int:
+            fields.setdefault("n_probs", fields.pop("logprobs"))
+        return fields
 
     def progress_events(self, index: int, extras: Json) -> Iterator[Json]:
         yield {**self._piece(index, "", [], None), **extras}

@@ -27,7 +27,7 @@ class StreamOptions(Body):
 class ChatBody(GenerationBody):
     messages: list[dict[str, Any]] = Field(max_length=limits.MESSAGES)
     stream_options: StreamOptions | None = None
-    continue_final_message: bool | None = None
+    continue_final_message: bool | Literal["content"] | None = None
     reasoning_control: bool = False
 
 

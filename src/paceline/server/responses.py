@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from paceline.chat.messages import arguments_object
 from paceline.engine.results import Chunk, Reply
 from paceline.server.blocks import Block, BlockExchange
+from paceline.server.errors import HttpError
 from paceline.server.exchange import Json
 from paceline.server.limits import JsonRoute
 from paceline.server.responses_input import ResponsesBody, chat_fields, chat_messages, flat_tools
@@ -60,8 +61,16 @@ class _Responses(BlockExchange):
             yield self._event(name, response=self._response(None))
 
     def progress_events(self, index: int, extras: Json) -> Iterator[Json]:
-        yield from self.start(None)
         yield self._event("in_progress", response=self._response(None), **extras)
+
+    def ping_events(self) -> Iterator[Json]:
+        yield from self.first_events(None)
+        yield from self.progress_events(0, {})
+
+    def failure_events(self, error: HttpError) -> Iterator[Json]:
+        cause = {"code": "server_error", "message": str(error)}
+        response = self._response(None) | {"status": "failed", "error": cause}
+        yield self._event("failed", response=response) | error.body
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
         self._tokens += len(chunk.token_ids)

@@ -7,11 +7,13 @@ from pydantic import Field
 
 from paceline.server import limits
 from paceline.server.bodies import (
+    UNSEEN,
     Body,
     GenerationBody,
     add_message,
     call_message,
     function_tool,
+    given,
     warn_of_hosted_tool,
 )
 from paceline.server.errors import invalid
@@ -125,15 +127,14 @@ def chat_fields(body: ResponsesBody, tools: dict[str, Origin]) -> dict[str, Any]
             if tool.name == choice.name and choice.namespace in ("", namespace)
         ]
         choice = {"function": {"name": min(names, key=len, default=choice.name or choice.type)}}
-    return {
-        **(body.model_extra or {}),
+    translated = {
         "max_tokens": body.max_output_tokens,
         "tools": [_definition(name, origin.tool) for name, origin in tools.items()],
         "tool_choice": choice,
         "reasoning_effort": body.reasoning and body.reasoning.effort,
         "response_format": body.text and body.text.format,
-        **body.extra_params,
     }
+    return (body.model_extra or {}) | given(translated) | body.extra_params
 
 
 def _definition(name: str, tool: ResponsesTool) -> dict[str, Any]:
@@ -171,7 +172,7 @@ def _message(item: Item, where: str) -> dict[str, Any] | None:
         case "custom_tool_call":
             return call_message(item.call_id, name, {"input": item.input})
         case "function_call_output" | "custom_tool_call_output":
-            content = _text(item.output, where)
+            content = _text(item.output, where, is_result=True)
             return {"role": "tool", "tool_call_id": item.call_id, "content": content}
         case "item_reference":
             raise invalid(where, "responses are not stored, so send the item itself")
@@ -179,9 +180,11 @@ def _message(item: Item, where: str) -> dict[str, Any] | None:
     return None
 
 
-def _text(content: str | list[ContentPart] | dict[str, Any], where: str) -> str:
+def _text(
+    content: str | list[ContentPart] | dict[str, Any], where: str, *, is_result: bool = False
+) -> str:
     if isinstance(content, str):
         return content
-    if isinstance(content, dict) or any(part.type not in _TEXT_PARTS for part in content):
+    if isinstance(content, dict) or not (is_result or all(p.type in _TEXT_PARTS for p in content)):
         raise invalid(where, "only text is supported")
-    return "\n".join(part.text or part.refusal for part in content)
+    return "\n".join(p.text or p.refusal if p.type in _TEXT_PARTS else UNSEEN for p in content)

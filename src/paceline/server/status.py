@@ -14,6 +14,8 @@ from paceline.server.service import Served, Service
 router = APIRouter(route_class=JsonRoute)
 
 
+@router.head("/health", include_in_schema=False)
+@router.head("/v1/health", include_in_schema=False)
 @router.get("/health")
 @router.get("/v1/health")
 async def health(service: Served) -> Json:
@@ -68,10 +70,13 @@ async def set_props(service: Served) -> Json:
     return {"success": True}
 
 
+@router.head("/v1/models", include_in_schema=False)
 @router.get("/models")
 @router.get("/v1/models")
 async def models(service: Served) -> Json:
-    return {"object": "list", "data": [_model(service)]}
+    name = service.description.name
+    as_ollama = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
+    return {"object": "list", "data": [_model(service)], "models": [as_ollama]}
 
 
 @router.get("/v1/models/{name:path}")
@@ -137,8 +142,11 @@ async def slots(service: Served, fail_on_no_slot: bool = False) -> list[Json]:
 async def metrics(service: Served) -> Response:
     _require(service.options.metrics, "--metrics")
     service.check_loaded()
-    headers = {"Process-Start-Time-Unix": str(service.started)}
-    return Response(service.ledger.scrape(service.counts), 200, headers, CONTENT_TYPE_PLAIN_0_0_4)
+    response = Response(service.ledger.scrape(service.counts), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    response.raw_headers.append(
+        (b"Process-Start-Time-Unix", b"%d" % service.started)
+    )  # in its case
+    return response
 
 
 @router.get("/lora-adapters")
