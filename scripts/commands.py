@@ -23,6 +23,7 @@ commands:
   setup                only bring .venv up to date
   check-install        build a wheel from git, install it, and run a real model on it
 """
+TWO_WORKERS = ("-n", "2", "--dist", "loadfile")
 KERNEL_SUFFIXES = {".c", ".cpp", ".h", ".hpp"}
 
 
@@ -69,7 +70,7 @@ def _dispatch(backend: str | None, command: list[str]) -> None:
             set_up(backend, dev_tools=True)
             os.environ.update(simde_variables())
             os.chdir(CHECKOUT)
-            _become(PROGRAMS / "pytest", *arguments)
+            _become(PROGRAMS / "pytest", *TWO_WORKERS, *arguments)
         case ["race", *arguments]:
             set_up(backend, dev_tools=True)
             os.environ["PYTHONPATH"] = str(CHECKOUT)

@@ -1,9 +1,9 @@
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from paceline import pull
 from support.tiny_models import write_model
 
 settings.register_profile(
@@ -15,6 +15,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Give each worker cores of its own: threads that share one spin while waiting for another."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        index = int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[index :: worker["workercount"]] or cores)
 
 
 @pytest.fixture(scope="session")
@@ -31,4 +39,6 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The path of SmolLM2-135M-Instruct in a given quantization."""
+    from paceline import pull  # OpenMP counts the cores when it is loaded
+
     return functools.cache(lambda quant: pull(f"HuggingFaceTB/SmolLM2-135M-Instruct:{quant}"))

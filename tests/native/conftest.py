@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from paceline.folders import cache_folder
 from paceline.native.kernels import INSTRUCTION_SETS, KernelLibrary, kernel_library
@@ -17,16 +18,17 @@ def emulated_library(tmp_path_factory):
     files = sorted(path for path in SOURCE.rglob("*") if path.is_file())
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
     library = cache_folder() / "emulated-kernels" / f"{digest}.so"
-    if not library.exists():
-        headers = os.environ.get("SIMDE_INCLUDE_DIR", "/usr/include")
-        assert Path(headers, "simde").is_dir(), "install SIMDe (Debian's libsimde-dev)"
-        build = tmp_path_factory.mktemp("emulated")
-        subprocess.run(["cmake", SOURCE, f"-DPACELINE_SIMDE={headers}"], cwd=build, check=True)
-        subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}"], check=True)
-        library.parent.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(next(build.glob("libpaceline_kernels.*")).read_bytes())
-        partial.replace(library)
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            headers = os.environ.get("SIMDE_INCLUDE_DIR", "/usr/include")
+            assert Path(headers, "simde").is_dir(), "install SIMDe (Debian's libsimde-dev)"
+            build = tmp_path_factory.mktemp("emulated")
+            subprocess.run(["cmake", SOURCE, f"-DPACELINE_SIMDE={headers}"], cwd=build, check=True)
+            subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}"], check=True)
+            partial = library.with_suffix(".partial")
+            partial.write_bytes(next(build.glob("libpaceline_kernels.*")).read_bytes())
+            partial.replace(library)
     return KernelLibrary(library)
 
 
