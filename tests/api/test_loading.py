@@ -187,7 +187,7 @@ def test_text_that_a_vocabulary_cannot_spell_is_an_error(tiny, tmp_path):
         ({"ctx_size": 3, "kv_unified": False}, "no room"),
         ({"hf_repo": "a/b"}, "exactly one"),
         ({"logit_bias": {999: 1}}, "token id 999"),
-        ({"drafters": [object()]}, "not an instance"),
+        ({"drafters": ["lookup"]}, "not an instance"),
     ],
     ids=str,
 )
