@@ -182,7 +182,7 @@ def test_text_that_a_vocabulary_cannot_spell_is_an_error(tiny, tmp_path):
         ({"override_tensor": "x=TPU9"}, "no buffer type"),
         ({"override_tensor": "(=CPU"}, "does not compile"),
         ({"override_kv": "key=3"}, "KEY=TYPE:VALUE"),
-        ({"chat_template": "llama3"}, "Jinja source"),
+        ({"chat_template": "unheard-of"}, "Jinja source"),
         ({"rope_scale": 1e308}, "rope_scale"),
         ({"ctx_size": 3, "kv_unified": False}, "no room"),
         ({"hf_repo": "a/b"}, "exactly one"),
@@ -223,7 +223,7 @@ def test_start_up_is_logged_with_a_warning_about_an_unusable_gpu(tiny, monkeypat
     LLM(tiny()).close()
     assert "--backend cuda" in caplog.text
     assert "context 2048, kernels" in caplog.text
-    assert "drafters lookup+recycle, exact" in caplog.text
+    assert "drafters grammar+lookup+recycle, exact" in caplog.text
 
 
 def test_ctrl_c_while_libllama_logs_is_not_lost(tiny, caplog):
@@ -235,6 +235,7 @@ def test_ctrl_c_while_libllama_logs_is_not_lost(tiny, caplog):
     path, logger = tiny(), logging.getLogger("paceline.llama")
     caplog.set_level(logging.DEBUG, logger.name)
     logger.addHandler(Interrupter())
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(KeyboardInterrupt):
         LLM(path)
     assert answer(path)

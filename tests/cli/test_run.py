@@ -36,7 +36,7 @@ def test_the_reply_goes_to_stdout_and_the_figures_to_stderr(tiny):
     with LLM(tiny()) as llm:
         expected = llm.chat([{"role": "user", "content": "the cat"}], temperature=0, max_tokens=8)
     assert result.stdout == expected.text + "\n"
-    assert "drafters lookup+recycle+draft-simple, exact" in result.stderr
+    assert "drafters grammar+lookup+recycle+draft-simple, exact" in result.stderr
     assert re.search(r"reply 8 at [\d.]+ tokens/s; accepted \d+ of \d+ drafted", result.stderr)
     assert run(tiny(), "a", *GREEDY, "-lv", "1").stderr == ""
 

@@ -137,7 +137,7 @@ def test_a_draft_model_that_does_not_fit_is_refused_at_load(tiny, draft, message
 
 def test_a_recurrent_draft_model_is_left_out_with_a_warning(tiny, caplog):
     with LLM(tiny(), spec_draft_model=tiny("mamba")) as llm:
-        assert llm.info.drafters == ("lookup", "recycle")
+        assert llm.info.drafters == ("grammar", "lookup", "recycle")
     assert "draft model is not used" in caplog.text
 
 

@@ -101,7 +101,7 @@ def test_a_request_that_cannot_choose_fails_alone(tiny):
     nothing = dict.fromkeys(range(VOCABULARY_SIZE), False)
     with LLM(tiny(), max_tokens=9) as llm:
         doomed, fine = together(llm, [([BOS, 300], {"logit_bias": nothing}), ([BOS, 301], {})])
-        with pytest.raises(GenerationError, match="bans them all"):
+        with pytest.raises(GenerationError, match="bans all that are allowed"):
             doomed.result()
         assert outcome(fine.result()) == outcome(plain(llm, [BOS, 301], **OPTIONS))
 
