@@ -12,6 +12,12 @@ from paceline.native.kernels import INSTRUCTION_SETS, KernelLibrary, kernel_libr
 SOURCE = Path(__file__).parents[2] / "kernels"
 
 
+def use_every_core():
+    """The other worker is soon waiting for the same build."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, range(os.cpu_count()))
+
+
 @pytest.fixture(scope="session")
 def emulated_library(tmp_path_factory):
     """The kernels over SIMDe, built once for each state of their source."""
@@ -25,7 +31,8 @@ def emulated_library(tmp_path_factory):
             assert Path(headers, "simde").is_dir(), "install SIMDe (Debian's libsimde-dev)"
             build = tmp_path_factory.mktemp("emulated")
             subprocess.run(["cmake", SOURCE, f"-DPACELINE_SIMDE={headers}"], cwd=build, check=True)
-            subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}"], check=True)
+            command = ["cmake", "--build", build, f"-j{os.cpu_count()}"]
+            subprocess.run(command, check=True, preexec_fn=use_every_core)
             partial = library.with_suffix(".partial")
             partial.write_bytes(next(build.glob("libpaceline_kernels.*")).read_bytes())
             partial.replace(library)
