@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.native.arrays import Tokens
 from paceline.native.vocabulary import Vocabulary
-from paceline.sampling.lexicon import Lexicon
+from paceline.sampling.lexicon import Lexicon, any_of
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 
@@ -25,8 +25,7 @@ class Shield:
         tags = [text for text in vocabulary.added if _TAG.fullmatch(text) and text in markup]
         spell = Lexicon(vocabulary).tokenize
         self._spelled = {vocabulary.added[tag]: spell(tag[0]) + spell(tag[1:]) for tag in tags}
-        longest_first = sorted([*vocabulary.controls, *tags], key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control = any_of([*vocabulary.controls, *tags])
 
     def wedged(self, value: Any, spared: str = "") -> Any:
         """A copy, with wedges in all of its strings, but not in tokens that `spared` has too."""

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Iterable
 from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -14,6 +15,12 @@ _NOT_TEXT = b"\xff"  # llguidance's mark for a token that no text can match
 _LIMITS = LLParserLimits(verbose_errors=False, step_max_items=500_000)
 
 
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest at each place. Its `split` keeps what it finds."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
 class Lexicon:
     """Control tokens have no text, except the `shown` ones, which are text like any other."""
 
@@ -21,8 +28,7 @@ class Lexicon:
         self.vocabulary = vocabulary
         self._shown = {text: vocabulary.controls[text] for text in shown}
         self._shown_ids = set(self._shown.values())
-        longest_first = sorted(shown, key=len, reverse=True)
-        self._shown_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._shown_pattern = any_of(shown)
 
     def piece(self, token: int) -> bytes:
         return self.vocabulary.piece(token, special=token in self._shown_ids)

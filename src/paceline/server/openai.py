@@ -1,5 +1,6 @@
 """OpenAI's chat and text completions."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -87,6 +88,10 @@ class _Choices(Exchange):
     whole_object: str
     stream_options: StreamOptions | None
 
+    @abstractmethod
+    def content(self, reply: Reply) -> Json:
+        """What a whole choice says."""
+
     def envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
             "id": self.id,
@@ -109,6 +114,18 @@ class _Choices(Exchange):
     def totals(self, replies: Sequence[Reply]) -> Json:
         usage = shapes.usage(replies, self.request_body.choices)
         return {"usage": usage, **shapes.statistics(replies[0])}
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = [
+            {
+                "index": index,
+                **self.content(reply),
+                "logprobs": self.logprobs(reply),
+                "finish_reason": reply.finish_reason,
+            }
+            for index, reply in enumerate(replies)
+        ]
+        return self.envelope(self.whole_object, choices) | self.totals(replies)
 
     def last_events(self, replies: Sequence[Reply]) -> Iterator[Json | str]:
         if self.stream_options and self.stream_options.include_usage:
@@ -172,17 +189,8 @@ class _Chat(_Choices, ChatExchange):
             piece["function"]["name"] = call.name
         return {"tool_calls": [piece]}
 
-    def whole(self, replies: Sequence[Reply]) -> Json:
-        choices = [
-            {
-                "index": index,
-                "message": reply.message,
-                "logprobs": self.logprobs(reply),
-                "finish_reason": reply.finish_reason,
-            }
-            for index, reply in enumerate(replies)
-        ]
-        return self.envelope(self.whole_object, choices) | self.totals(replies)
+    def content(self, reply: Reply) -> Json:
+        return {"message": reply.message}
 
 
 class _Text(_Choices, PromptExchange):
@@ -225,14 +233,5 @@ class _Text(_Choices, PromptExchange):
             event = self.event(index, reply.finish_reason, text="", logprobs=None)
             yield event | shapes.statistics(reply)
 
-    def whole(self, replies: Sequence[Reply]) -> Json:
-        choices = [
-            {
-                "index": index,
-                "text": reply.text,
-                "logprobs": self.logprobs(reply),
-                "finish_reason": reply.finish_reason,
-            }
-            for index, reply in enumerate(replies)
-        ]
-        return self.envelope(self.whole_object, choices) | self.totals(replies)
+    def content(self, reply: Reply) -> Json:
+        return {"text": reply.text}
