@@ -11,6 +11,8 @@
 //   2^22 or less, so that their product has a bit set below 2^-28.
 #pragma once
 
+#include <algorithm>
+
 #include "common.h"
 
 namespace paceline {
@@ -19,6 +21,7 @@ namespace {
 constexpr float kMinusInfinity = -__builtin_inff();
 constexpr float kWeightResolution = 0x1p26f;
 constexpr double kGridAnchor = 0x1.8p25;  // far enough from both ends of its binade for any value
+constexpr int kValueQueries = std::min(2, kValueSums);  // that share the load of a value
 
 inline int64_t chunks_of(int64_t count) { return (count + kLanes - 1) / kLanes; }
 
@@ -114,12 +117,11 @@ class Attention {
     }
 
   private:
-    // One head in each cell of a block.
+    // One head in each cell of a block, and as many rows of the next block to fetch meanwhile.
     struct Rows {
         const char* const* cells;
         size_t offset;
-
-        const char* operator[](int lane) const { return cells[lane] + offset; }
+        const char* const* ahead;
     };
 
     const AttentionTask task_;
@@ -138,13 +140,13 @@ class Attention {
         if (!row) return splat(0.0f);
         return load_first_halves(row + block * kLanes, task_.columns - block * kLanes);
     }
-    static size_t row_bytes(const CacheView& cache) {
-        if (Chunks) return Chunks * sizeof(Halves);
-        return cache.type == ggml::Type::F16 ? cache.head_size * sizeof(uint16_t)
-                                             : cache.head_size / 32 * sizeof(Q8Block);
-    }
-    static Floats load(const CacheView& cache, const char* row, int chunk) {
-        return Chunks ? load_halves(row + chunk * sizeof(Halves)) : load_chunk(cache, row, chunk);
+    // Fetching in step with the arithmetic lets the two overlap; a burst would stall it.
+    ALWAYS_INLINE static Floats load(const CacheView& cache, Rows rows, int64_t lane,
+                                     int64_t chunk) {
+        const size_t offset = chunk * sizeof(Halves);
+        if (offset % kCacheLine == 0) prefetch(rows.ahead[lane] + offset);
+        const char* row = rows.cells[lane] + rows.offset;
+        return Chunks ? load_halves(row + offset) : load_chunk(cache, row, chunk);
     }
 
     uint32_t columns_with_cells(int64_t block) const {
@@ -183,35 +185,27 @@ class Attention {
     template <class Visit>
     ALWAYS_INLINE void sweep(const CacheView& cache, Visit visit) {
         const int64_t first_head = task_.queries[0].kv_head;
-        const int64_t heads = task_.queries[task_.query_count - 1].kv_head + 1 - first_head;
-        const int lanes_ahead = (kLanes - 1) / heads + 1;
-        const char* cells[kLanes];
-        const char* next_cells[kLanes];
+        const int64_t last_head = task_.queries[task_.query_count - 1].kv_head;
+        const char *cells[kLanes], *next_cells[kLanes], *ahead[kLanes];
         uint32_t next = find_cells(cache, 0, next_cells);
         for (int64_t block = 0; block < scratch_.blocks; ++block) {
             const uint32_t wanted = next;
             std::memcpy(cells, next_cells, sizeof cells);
-            uint32_t unfetched = next = find_cells(cache, block + 1, next_cells);
+            next = find_cells(cache, block + 1, next_cells);
             if (!wanted) continue;
+            int64_t next_lane = 0, next_head = first_head;
             for (int first = 0, last = 0; first < task_.query_count; first = last) {
                 const int64_t head = task_.queries[first].kv_head;
                 while (last < task_.query_count && task_.queries[last].kv_head == head) ++last;
                 // A cell's heads mostly lie side by side, and memory is fastest when read in runs.
-                for (int i = 0; i < lanes_ahead && unfetched; ++i, unfetched &= unfetched - 1) {
-                    prefetch_heads(cache, next_cells[__builtin_ctz(unfetched)], first_head, heads);
+                for (const char*& row : ahead) {
+                    row = next_cells[next_lane] + next_head * cache.head_stride;
+                    if (next_head++ == last_head) next_head = first_head, ++next_lane;
                 }
                 if (const uint32_t seen = seen_by_any(first, last, block)) {
-                    visit(first, last, block, seen, Rows{cells, head * cache.head_stride});
+                    visit(first, last, block, seen, Rows{cells, head * cache.head_stride, ahead});
                 }
             }
-        }
-    }
-
-    ALWAYS_INLINE static void prefetch_heads(const CacheView& cache, const char* cell,
-                                             int64_t first, int64_t count) {
-        for (int64_t head = first; head < first + count; ++head) {
-            const char* row = cell + head * cache.head_stride;
-            for (size_t i = 0; i < row_bytes(cache); i += kCacheLine) prefetch(row + i);
         }
     }
 
@@ -230,10 +224,10 @@ class Attention {
     }
 
     ALWAYS_INLINE void score_block(int first, int last, int64_t block, uint32_t, Rows rows) {
-        const auto cached = [&](int lane, int chunk)
-                                ALWAYS_INLINE { return load(task_.keys, rows[lane], chunk); };
+        const auto cached = [&](int64_t lane, int64_t chunk)
+                                ALWAYS_INLINE { return load(task_.keys, rows, lane, chunk); };
         if (last - first == 1) return score(first, block, cached);
-        const auto staged = [&](int lane, int chunk) ALWAYS_INLINE {
+        const auto staged = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
             return scratch_.keys + (lane * key_chunks() + chunk) * kLanes;
         };
         for (int lane = 0; lane < kLanes; ++lane) {
@@ -241,8 +235,9 @@ class Attention {
         }
         for (int q = first; q < last; ++q) {
             if (!seen(q, block)) continue;
-            score(q, block,
-                  [&](int lane, int c) ALWAYS_INLINE { return load_floats(staged(lane, c)); });
+            score(q, block, [&](int64_t lane, int64_t c) ALWAYS_INLINE {
+                return load_floats(staged(lane, c));
+            });
         }
     }
 
@@ -294,45 +289,65 @@ class Attention {
     }
 
     ALWAYS_INLINE void add_block(int first, int last, int64_t block, uint32_t wanted, Rows rows) {
-        const auto cached = [&](int lane, int chunk) ALWAYS_INLINE {
-            return to_doubles(load(task_.values, rows[lane], chunk));
+        const auto cached = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
+            return to_doubles(load(task_.values, rows, lane, chunk));
         };
-        if (last - first == 1) return add_values(first, block, cached);
-        const auto staged = [&](int lane, int chunk) ALWAYS_INLINE {
+        if (last - first == 1) return add_values<1>(first, block, cached);
+        const auto staged = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
             return scratch_.values + (lane * value_chunks() + chunk) * kLanes;
         };
-        each_bit(wanted, [&](int lane) ALWAYS_INLINE {
+        each_bit(wanted, [&](int64_t lane) ALWAYS_INLINE {
             for (int c = 0; c < value_chunks(); ++c) store(staged(lane, c), cached(lane, c));
         });
-        for (int q = first; q < last; ++q) {
-            if (!seen(q, block)) continue;
-            add_values(q, block, [&](int lane, int c) ALWAYS_INLINE {
-                return load_doubles(staged(lane, c));
-            });
+        const auto restored = [&](int64_t lane, int64_t c)
+                                  ALWAYS_INLINE { return load_doubles(staged(lane, c)); };
+        for (int q = first; q < last;) {
+            int alike = 1;
+            while (alike < kValueQueries && q + alike < last &&
+                   seen(q + alike, block) == seen(q, block)) {
+                ++alike;
+            }
+            if (alike == kValueQueries) {
+                add_values<kValueQueries>(q, block, restored);
+                q += kValueQueries;
+            } else {
+                add_values<1>(q++, block, restored);
+            }
         }
     }
 
-    template <class ValueAt>
-    ALWAYS_INLINE void add_values(int q, int64_t block, ValueAt value_at) {
-        double weights[kLanes];
-        store(weights, set_lowest_bit(mul(to_doubles(load_floats(scores(q, block))),
-                                          splat(scratch_.inverse_sums[q]))));
-        const auto add_chunks = [&](int first, auto count) ALWAYS_INLINE {
-            double* target = scratch_.sums + q * scratch_.value_width + first * kLanes;
-            Doubles sums[count];
-            unroll<count>([&](int c)
-                              ALWAYS_INLINE { sums[c] = load_doubles(target + c * kLanes); });
-            each_bit(seen(q, block), [&](int lane) ALWAYS_INLINE {
-                const Doubles weight = splat(weights[lane]);
+    // For queries from `q` on, which have to see the same columns.
+    template <int Queries, class ValueAt>
+    ALWAYS_INLINE void add_values(int64_t q, int64_t block, ValueAt value_at) {
+        if (!seen(q, block)) return;
+        double weights[Queries][kLanes];
+        unroll<Queries>([&](int i) ALWAYS_INLINE {
+            store(weights[i], set_lowest_bit(mul(to_doubles(load_floats(scores(q + i, block))),
+                                                 splat(scratch_.inverse_sums[q + i]))));
+        });
+        const auto add_chunks = [&](int64_t first, auto count) ALWAYS_INLINE {
+            const auto target = [&](int i) ALWAYS_INLINE {
+                return scratch_.sums +
+                       ((q + i / count) * value_chunks() + first + i % count) * kLanes;
+            };
+            Doubles sums[Queries * count];
+            unroll<Queries * count>([&](int i)
+                                        ALWAYS_INLINE { sums[i] = load_doubles(target(i)); });
+            each_bit(seen(q, block), [&](int64_t lane) ALWAYS_INLINE {
                 unroll<count>([&](int c) ALWAYS_INLINE {
-                    sums[c] = fma(value_at(lane, first + c), weight, sums[c]);
+                    const Doubles value = value_at(lane, first + c);
+                    unroll<Queries>([&](int i) ALWAYS_INLINE {
+                        Doubles& sum = sums[i * count + c];
+                        sum = fma(value, splat(weights[i][lane]), sum);
+                    });
                 });
             });
-            unroll<count>([&](int c) ALWAYS_INLINE { store(target + c * kLanes, sums[c]); });
+            unroll<Queries * count>([&](int i) ALWAYS_INLINE { store(target(i), sums[i]); });
         };
+        constexpr int kCount = std::min(4, kValueSums / Queries);
         int chunk = 0;
-        for (; chunk + kValueChunks <= value_chunks(); chunk += kValueChunks) {
-            add_chunks(chunk, std::integral_constant<int, kValueChunks>{});
+        for (; chunk + kCount <= value_chunks(); chunk += kCount) {
+            add_chunks(chunk, std::integral_constant<int, kCount>{});
         }
         for (; chunk < value_chunks(); ++chunk) add_chunks(chunk, std::integral_constant<int, 1>{});
     }

@@ -7,7 +7,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 4;
-constexpr int kValueChunks = 2;
+constexpr int kValueSums = 2;
 constexpr bool kNarrowSums = true;
 
 struct Ints {

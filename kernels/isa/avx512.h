@@ -7,7 +7,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 8;
-constexpr int kValueChunks = 4;
+constexpr int kValueSums = 8;
 
 using Ints = __m512i;
 using Floats = __m512;
