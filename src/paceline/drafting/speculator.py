@@ -8,8 +8,8 @@ over again from its guess.
 import logging
 import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from paceline.drafting.calibration import Ballot, Calibration
 from paceline.drafting.chain import Chain
@@ -40,23 +40,17 @@ class Speculator:
         growing = [chain for chain in chains if chain.limit > 0]
         if not growing or room <= 0 or not self._controller.begin(chains, required, room):
             return
-        for name, drafter in list(self._drafters.items()):
-            with self._guard(name):
-                self._catch_up(name, drafter, growing)
+        self._for_each(self._catch_up, growing)
         while growing:
             for chain in growing:
                 chain.ballots.append(Ballot(self._calibration, chain.request.sampler.is_greedy))
-            for name, drafter in list(self._drafters.items()):
-                with self._guard(name):
-                    self._ask(name, drafter, growing)
+            self._for_each(self._ask, growing)
             growing = [c for c in growing if c.extend() and self._controller.continues(c)]
         self._controller.prune(chains, room)
 
     def observe(self, chain: Chain, verdict: Verdict, generated: list[int]) -> None:
         chain.settle(generated)
-        for name in chain.bounds.drafters & self._drafters.keys():
-            with self._guard(name):
-                self._drafters[name].observe(chain.request, verdict)
+        self._for_each(_observe, chain, verdict)
 
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
         if self._drafters:
@@ -67,9 +61,7 @@ class Speculator:
 
     def release(self, request: DraftRequest) -> None:
         self._controller.release(request)
-        for name, drafter in list(self._drafters.items()):
-            with self._guard(name):
-                drafter.release(request)
+        self._for_each(lambda _, drafter: drafter.release(request))
 
     def _catch_up(self, name: str, drafter: Drafter, chains: Sequence[Chain]) -> None:
         for chain in chains:
@@ -108,12 +100,18 @@ class Speculator:
                 chain.ballots[-1].add(name, Guess(token, confidence))
         self._controller.record_guesses(name, chains, before, seconds)
 
-    @contextmanager
-    def _guard(self, name: str) -> Iterator[None]:
-        """A drafter that fails must not take the reply with it."""
-        try:
-            yield
-        except BaseException as error:
-            del self._drafters[name]
-            logger.warning("The drafter %s failed, and is switched off: %r", name, error)
-            logger.debug("Its traceback:", exc_info=True)
+    def _for_each(self, action: Callable[..., None], *arguments: Any) -> None:
+        """Call it with each drafter's name and itself. One that fails must not take the reply with
+        it."""
+        for name, drafter in list(self._drafters.items()):
+            try:
+                action(name, drafter, *arguments)
+            except BaseException as error:
+                del self._drafters[name]
+                logger.warning("The drafter %s failed, and is switched off: %r", name, error)
+                logger.debug("Its traceback:", exc_info=True)
+
+
+def _observe(name: str, drafter: Drafter, chain: Chain, verdict: Verdict) -> None:
+    if name in chain.bounds.drafters:
+        drafter.observe(chain.request, verdict)

@@ -9,11 +9,13 @@ import numpy as np
 from paceline.errors import GenerationError, ModelError, ResourceError
 from paceline.native.arrays import Logits, Tokens
 from paceline.native.kernels import Hook, kernel_library
-from paceline.native.library import llama
-from paceline.native.log import capture_log
+from paceline.native.library import bind, llama
+from paceline.native.log import CapturedLog, capture_log
 from paceline.native.model import Model
 from paceline.native.params import context_params
 from paceline.options import LoadOptions
+
+_logits_address = bind("llama_get_logits", ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Span(NamedTuple):
@@ -61,6 +63,8 @@ class Context:
         self.pass_tokens: int = llama.llama_n_ubatch(self._handle)
         self.pass_outputs: int = params.n_outputs_max
         self._has_run = False
+        self._logits: Logits = np.empty((0, model.vocabulary.size), np.float32)
+        self._logits_at = 0
         self._batch = _Batch(self.pass_tokens, self.sequences)
 
     @property
@@ -88,25 +92,30 @@ class Context:
         counts = [span.outputs for span in spans]
         assert sum(counts) <= self.pass_outputs
         self._run(llama.llama_decode, spans)
-        shape = (sum(counts), self.model.vocabulary.size)
-        rows = np.empty((0, shape[1]), np.float32)
-        if shape[0]:
-            address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
-            memory = (ctypes.c_float * (self.pass_outputs * shape[1])).from_address(address)
-            rows = np.frombuffer(memoryview(memory), np.float32, shape[0] * shape[1]).reshape(shape)
-            rows.flags.writeable = False
+        rows = self._rows() if any(counts) else self._logits
         logits, first = [], 0
         for count in counts:
             logits.append(rows[first : first + count])
             first += count
         return logits
 
+    def _rows(self) -> Logits:
+        """libllama moves its buffer only when a pass needs a larger one."""
+        address = _logits_address(self._handle)
+        if address != self._logits_at:
+            size = self.model.vocabulary.size
+            memory = (ctypes.c_float * (self.pass_outputs * size)).from_address(address)
+            self._logits = np.frombuffer(memoryview(memory), np.float32).reshape(-1, size)
+            self._logits.flags.writeable = False
+            self._logits_at = address
+        return self._logits
+
     def encode(self, tokens: Tokens) -> None:
         """Give an encoder-decoder model the input that later passes attend to."""
         self._run(llama.llama_encode, [Span(0, 0, tokens, 0)])
 
     def _run(self, compute: Callable[[Any, Any], int], spans: Sequence[Span]) -> None:
-        with capture_log() as log:
+        with CapturedLog() as log:
             status = compute(self._handle, self._batch.fill(spans))
         self._has_run = True
         if status != 0:

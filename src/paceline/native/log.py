@@ -19,11 +19,19 @@ _FUNCTION_PREFIX = re.compile(r"^(\w+: )?(error loading model[\w ]*: )?")
 
 
 class CapturedLog:
-    """What libllama logged on one thread during a call."""
+    """What libllama logs on one thread during a `with` block. Off the main thread, this is all
+    that `capture_log` does."""
 
     def __init__(self) -> None:
         self.errors: list[str] = []
         self.notes: list[str] = []
+
+    def __enter__(self) -> "CapturedLog":
+        self._outer, _thread.captured = _thread.captured, self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.captured = self._outer
 
     @property
     def reason(self) -> str:
@@ -42,13 +50,8 @@ _thread = _ThreadState()
 
 @contextmanager
 def capture_log() -> Iterator[CapturedLog]:
-    outer, captured = _thread.captured, CapturedLog()
-    _thread.captured = captured
-    try:
-        with _interrupts_held():
-            yield captured
-    finally:
-        _thread.captured = outer
+    with CapturedLog() as captured, _interrupts_held():
+        yield captured
 
 
 @contextmanager

@@ -12,8 +12,13 @@ Indices: TypeAlias = NDArray[np.intp]
 _GROUPS = 1024
 
 
+def best(scores: Scores) -> float:
+    """The highest, or NaN if there is one. `max` takes several times as long to start."""
+    return float(scores[scores.argmax()])
+
+
 def log_softmax(scores: Scores) -> NDArray[np.float64]:
-    shifted = scores.astype(np.float64) - float(scores.max())
+    shifted = scores.astype(np.float64) - best(scores)
     return shifted - math.log(np.exp(shifted).sum())
 
 
@@ -46,23 +51,22 @@ def possible(logits: Scores) -> Indices:
 
 
 def top_p(logits: Scores, share: float, least: int) -> Indices:
-    best = float(logits.max())
+    weights = np.exp(logits - best(logits))
     # All the tokens below this bound together weigh less than what is left out.
-    kept = _ranked(logits, _at_least(logits, best + math.log((1 - share) / len(logits))))
-    cumulative = np.exp(logits[kept] - best).cumsum(dtype=np.float64)
-    total = np.exp(logits - best).sum(dtype=np.float64)
-    kept = kept[: cumulative.searchsorted(share * total) + 1]
+    kept = _ranked(logits, (weights >= (1 - share) / len(logits)).nonzero()[0])
+    cumulative = weights[kept].cumsum(dtype=np.float64)
+    kept = kept[: cumulative.searchsorted(share * weights.sum(dtype=np.float64)) + 1]
     return kept if len(kept) >= least else top(logits, least)
 
 
 def min_p(logits: Scores, ratio: float, least: int) -> Indices:
-    kept = _at_least(logits, float(logits.max()) + math.log(ratio))
+    kept = _at_least(logits, best(logits) + math.log(ratio))
     return kept if len(kept) >= least else top(logits, least)
 
 
 def top_n_sigma(logits: Scores, deviations: float) -> Indices:
     spread = float(logits[possible(logits)].std(dtype=np.float64))
-    floor = float(logits.max()) - deviations * spread
+    floor = best(logits) - deviations * spread
     return _at_least(logits, max(floor, float(np.finfo(logits.dtype).min)))
 
 

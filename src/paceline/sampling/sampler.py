@@ -80,6 +80,8 @@ class Sampler:
         else:
             pool = self._feedback.shape(pool)
             scores = self._perturbed(pool, history)
+        if len(scores) == 1:
+            return pool.token(0), 1.0
         winner = int(scores.argmax())
         return pool.token(winner), float(1 / np.exp(scores - scores[winner]).sum())
 
@@ -90,7 +92,7 @@ class Sampler:
             adjusted[self._biased] += self._biases
         if mask is not None:
             adjusted = np.where(mask, adjusted, np.float32(-np.inf))
-        if not math.isfinite(adjusted.max()):  # a NaN wins, so this finds one
+        if not math.isfinite(filters.best(adjusted)):  # a NaN wins, so this finds one
             if not math.isfinite(logits.max()):
                 raise GenerationError("No token can be chosen: the logits are not finite.")
             raise DeadEndError(
@@ -102,6 +104,8 @@ class Sampler:
         return pool
 
     def _perturbed(self, pool: Candidates, history: Tokens) -> filters.Scores:
+        if len(pool.scores) == 1:
+            return pool.scores
         tokens = np.arange(len(pool.scores)) if pool.tokens is None else pool.tokens
         position = len(history) - self._prompt_length
         key = (self.seed, self._choice, noise.TOKEN_CHOICE, position)

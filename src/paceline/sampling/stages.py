@@ -43,7 +43,9 @@ def _active(
     options: SamplingOptions, piece: Callable[[int], bytes], chance: Callable[[Tokens], float]
 ) -> Iterator[tuple[str, Stage]]:
     def keeping(choose: Callable[..., filters.Indices], *settings: float) -> Stage:
-        return lambda pool, _: pool.keep(choose(pool.scores, *settings))
+        return lambda pool, _: (
+            pool.keep(choose(pool.scores, *settings)) if len(pool.scores) > 1 else pool
+        )
 
     least = options.min_keep
     strengths = (options.repeat_penalty, options.presence_penalty, options.frequency_penalty)
@@ -77,5 +79,5 @@ def _tempered(pool: Candidates, options: SamplingOptions) -> Candidates:
         temperature = coldest + (temperature + options.dynatemp_range - coldest) * share
     if not temperature >= _GREEDY_BELOW:
         return pool.keep(filters.top(pool.scores, 1))
-    scores = pool.scores.astype(np.float64) - float(pool.scores.max())
+    scores = pool.scores.astype(np.float64) - filters.best(pool.scores)
     return Candidates(scores / min(temperature, 1 / _GREEDY_BELOW), pool.tokens)
