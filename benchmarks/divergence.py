@@ -38,7 +38,7 @@ def log_probabilities(
         context = load(options, (), resources).context
 
         def score(prompt: list[int], reply: list[int]) -> np.ndarray:
-            context.clear()
+            context.memory.clear()
             tokens = np.array(prompt + reply[:-1], np.int32)
             return context.decode([Span(0, 0, tokens, len(reply))])[0].astype(np.float64)
 

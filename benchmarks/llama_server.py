@@ -51,8 +51,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        # Without the RAM tier, which only costs time and memory when every prompt is new.
-        fixed = ["-m", model, "-t", threads, "-c", ctx_size, "--port", port, "--cache-ram", 0]
+        fixed = ["-m", model, "-t", threads, "-c", ctx_size, "--port", port]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = list(map(str, [build(), *fixed, *flags]))
         client = httpx2.Client()

@@ -35,7 +35,7 @@ class Useless(Drafter):
 
 
 def ours(resources: ExitStack, quant: str = "Q4_K_M", **options: object) -> LLM:
-    llm = LLM(f"{TARGET}:{quant}", threads=THREADS, ctx_size=CONTEXT, **options)
+    llm = LLM(f"{TARGET}:{quant}", threads=THREADS, ctx_size=CONTEXT, cache_ram=0, **options)
     return resources.enter_context(llm)
 
 

@@ -35,10 +35,10 @@ LAMP = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required":
 
 
 @contextmanager
-def server(model: str, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "paceline", "serve", model, "--port", "0", "-c", "2048"]
+def server(model: str, *flags: str, ctx_size: int = 2048) -> Iterator[tuple[str, psutil.Process]]:
+    command = [sys.executable, "-m", "paceline", "serve", model, "--port", "0"]
     with subprocess.Popen(
-        [*command, "-t", str(THREADS), *flags], stderr=subprocess.PIPE
+        [*command, "-t", str(THREADS), "-c", str(ctx_size), *flags], stderr=subprocess.PIPE
     ) as process:
         try:
             found = (re.match(rb"Listening on (\S+)", line) for line in process.stderr)

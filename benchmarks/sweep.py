@@ -17,6 +17,7 @@ TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS, CONTEXT = 2, 4608
 
+NO_RAM_TIER = "--cache-ram 0"  # it only costs time and memory when every prompt is new
 ATTENTION = ("-fa on", "-fa off")
 _DRAFT_LIMITS = ((2, 0), (4, 0.6), (8, 0.8))  # n-max and p-min
 _NGRAM_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
@@ -38,7 +39,7 @@ def server_flags(setting: str) -> list[str]:
     """In a setting, DRAFT or DRAFT:QUANT stands for the draft model's file."""
     return [
         str(resolve_model(word.replace("DRAFT", DRAFT))) if word.startswith("DRAFT") else word
-        for word in setting.split()
+        for word in f"{setting} {NO_RAM_TIER}".split()
     ]
 
 

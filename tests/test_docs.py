@@ -9,9 +9,9 @@ from paceline.options.server import ServerOptions
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["../README.md", "python.md", "speculation.md", "tools.md"])
+@pytest.mark.parametrize("page", ["../README", "python", "speculation", "tools", "caches"])
 def test_the_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
     assert examples
     for example in examples:
         exec(example, {})

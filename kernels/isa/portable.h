@@ -10,7 +10,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 2;
-constexpr int kValueSums = 1;   // Doubles that attention keeps in registers at a time
+constexpr int kValueSums = 1;  // Doubles that attention keeps in registers at a time
 
 // Whether `dot_bytes` adds up in the two 16-bit halves of a lane, which soon fill up, or in all of
 // its 32 bits.

@@ -1,14 +1,17 @@
 """Paceline runs GGUF language models, with speculative decoding that never changes the output."""
 
 from paceline.api.async_llm import AsyncLLM
+from paceline.api.conversations import SlotFile
 from paceline.api.info import ModelInfo
 from paceline.api.llm import LLM
 from paceline.api.streams import AsyncStream, Stream
+from paceline.caching.folder import CachedConversation, clear_conversations, list_conversations
 from paceline.chat import Message
 from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
 from paceline.engine.results import Acceptance, Chunk, Metrics, Reply, Stats, Timing, ToolCall
 from paceline.errors import (
     BatchError,
+    CacheError,
     ClosedError,
     DeadEndError,
     DownloadError,
@@ -34,6 +37,8 @@ __all__ = [
     "AsyncLLM",
     "AsyncStream",
     "BatchError",
+    "CacheError",
+    "CachedConversation",
     "CachedModel",
     "Chunk",
     "ClosedError",
@@ -57,12 +62,15 @@ __all__ = [
     "PromptTooLongError",
     "Reply",
     "ResourceError",
+    "SlotFile",
     "Stats",
     "Stream",
     "Timing",
     "TokenLogprob",
     "ToolCall",
     "Verdict",
+    "clear_conversations",
+    "list_conversations",
     "list_devices",
     "list_models",
     "pull",

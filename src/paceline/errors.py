@@ -31,6 +31,10 @@ class ResourceError(PacelineError):
     """Memory or disk space is too short."""
 
 
+class CacheError(PacelineError):
+    """A conversation cannot be saved or restored."""
+
+
 class PromptError(PacelineError, ValueError):
     """A prompt or a conversation cannot be given to the model."""
 

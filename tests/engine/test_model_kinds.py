@@ -31,50 +31,6 @@ def test_attention_models_speculate_exactly(tiny, kind):
     assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=0.05))
 
 
-@pytest.fixture
-def windowed(tiny):
-    with scripted_llm(tiny("gemma3"), ctx_size=2048, ubatch_size=16, parallel=1) as llm:
-        yield llm
-
-
-def test_rejections_in_every_round_far_past_the_window(windowed):
-    prompt, options = prompt_of(10), OPTIONS | {"max_tokens": 700}
-    expected = plain(windowed, prompt, **options)
-    windowed.script.follow(prompt, expected.token_ids, wrong=range(0, 999, 3))
-    reply = windowed.generate(prompt, **options)
-    assert outcome(reply) == outcome(expected)
-    # A trim that failed would have had to read the text again, in steps without a draft.
-    assert reply.stats.drafts >= reply.stats.decode_steps - 2
-
-
-def test_a_prefix_is_reused_only_while_the_window_still_holds_it(windowed):
-    long = prompt_of(900)
-    for kept, reusable in [(895, 895), (300, 0)]:
-        edited = [*long[:kept], *FAVOURITES]
-        expected = plain(windowed, edited, **OPTIONS)
-        plain(windowed, long, max_tokens=1)
-        reply = windowed.generate(edited, **OPTIONS)
-        assert reply.stats.cached_tokens == reusable
-        assert outcome(reply) == outcome(expected)
-
-
-@pytest.mark.parametrize("kind", ["mamba", "qwen35"])
-def test_recurrent_models_decode_plainly_and_say_so(tiny, kind, caplog):
-    prompts = [prompt_of(10 + 7 * index, index) for index in range(5)]
-    with LLM(tiny(kind), ctx_size=512, ubatch_size=24) as llm:
-        assert "without speculation" in caplog.text
-        assert llm.info.drafters == ()
-        expected = [plain(llm, prompt, **OPTIONS) for prompt in prompts]
-        replies = llm.generate_many(prompts, **OPTIONS)
-        assert list(map(outcome, replies)) == list(map(outcome, expected))
-
-        answer = plain(llm, prompts[0], **OPTIONS).token_ids
-        next_turn = [*prompts[0], *answer, 300]
-        continued = llm.generate(next_turn, **OPTIONS)
-        assert continued.stats.cached_tokens == len(next_turn) - 2
-        assert outcome(continued) == outcome(plain(llm, next_turn, **OPTIONS))
-
-
 def test_an_encoder_decoder_model_attends_to_its_own_prompt(tiny):
     prompts = [prompt_of(12), prompt_of(20, 1), prompt_of(12)]
     with LLM(tiny("t5"), ubatch_size=32, spec_adaptive=False) as llm:

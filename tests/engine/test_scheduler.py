@@ -1,24 +1,12 @@
-import threading
-
 import pytest
 
 from paceline import LLM, Drafter, GenerationError
 from paceline.engine.compute_thread import compute_thread
 from paceline.native.context import Context
-from support.scripted import outcome, plain
+from support.scripted import outcome, plain, together
 from support.tiny_models import BOS, VOCABULARY_SIZE
 
 OPTIONS = {"temperature": 0, "logprobs": True}
-
-
-def together(llm, requests):
-    """Start (prompt, options) pairs in the same step, and return their streams."""
-    gate = threading.Event()
-    compute_thread.post(gate.wait)
-    try:
-        return [llm.stream(prompt, **OPTIONS, **options) for prompt, options in requests]
-    finally:
-        gate.set()
 
 
 class Watcher(Drafter):
@@ -34,7 +22,7 @@ class Watcher(Drafter):
 
 @pytest.mark.parametrize(("joins", "company"), [(True, 2), (False, 1)])
 def test_a_waiting_request_takes_the_first_free_slot(tiny, joins, company):
-    with LLM(tiny(), parallel=2, spec_type="none", cont_batching=joins) as llm:
+    with LLM(tiny(), parallel=2, spec_type="none", temperature=0, cont_batching=joins) as llm:
         lengths = [40, 5, 5]
         streams = together(llm, [([BOS, 270 + n], {"max_tokens": n}) for n in lengths])
         _, short, late = (stream.result().stats for stream in streams)
@@ -43,7 +31,7 @@ def test_a_waiting_request_takes_the_first_free_slot(tiny, joins, company):
 
 
 def test_a_long_prompt_does_not_stop_a_running_reply(tiny):
-    with LLM(tiny(), ubatch_size=16, spec_type="none") as llm:
+    with LLM(tiny(), ubatch_size=16, spec_type="none", temperature=0) as llm:
         requests = [([BOS, 300], {"max_tokens": 10}), ([BOS, *[301] * 400], {"max_tokens": 1})]
         talker, reader = (stream.result().stats for stream in together(llm, requests))
     assert (talker.average_concurrency, reader.average_concurrency) == (2, 1)
@@ -53,7 +41,7 @@ def test_requests_that_outgrow_the_shared_context_give_way_and_resume(tiny):
     watcher = Watcher()
     prompts = [[BOS, 300 + index] for index in range(4)]
     with LLM(tiny(), ctx_size=256, drafters=[watcher], spec_adaptive=False) as llm:
-        streams = together(llm, [(prompt, {"max_tokens": 200}) for prompt in prompts])
+        streams = together(llm, [(prompt, {"max_tokens": 200}) for prompt in prompts], **OPTIONS)
         replies = [stream.result() for stream in streams]
         assert min(watcher.lengths_at_release) < 202
         for prompt, reply in zip(prompts, replies, strict=True):
@@ -73,7 +61,7 @@ def test_conversations_keep_their_own_slots(tiny):
 def test_a_cancelled_request_frees_its_slot_and_leaves_its_prefix(tiny):
     prompt = [BOS, 300, 301]
     with LLM(tiny(context_length=32768), parallel=1) as llm:
-        running, waiting = together(llm, [(prompt, {}), ([BOS, 302], {})])
+        running, waiting = together(llm, [(prompt, {}), ([BOS, 302], {})], **OPTIONS)
         next(running)
         waiting.cancel()
         running.cancel()
@@ -100,7 +88,8 @@ def test_a_prompt_cancelled_midway_counts_only_what_was_read(tiny):
 def test_a_request_that_cannot_choose_fails_alone(tiny):
     nothing = dict.fromkeys(range(VOCABULARY_SIZE), False)
     with LLM(tiny(), max_tokens=9) as llm:
-        doomed, fine = together(llm, [([BOS, 300], {"logit_bias": nothing}), ([BOS, 301], {})])
+        requests = [([BOS, 300], {"logit_bias": nothing}), ([BOS, 301], {})]
+        doomed, fine = together(llm, requests, **OPTIONS)
         with pytest.raises(GenerationError, match="bans all that are allowed"):
             doomed.result()
         assert outcome(fine.result()) == outcome(plain(llm, [BOS, 301], **OPTIONS))
@@ -117,7 +106,7 @@ def test_a_failed_pass_ends_its_requests_but_not_the_engine(tiny, monkeypatch):
     with LLM(tiny(), parallel=1, max_tokens=9) as llm:
         expected = plain(llm, [BOS, 300], **OPTIONS)
         monkeypatch.setattr(Context, "decode", fail_after_writing)
-        running, waiting = together(llm, [([BOS, 300], {})] * 2)
+        running, waiting = together(llm, [([BOS, 300], {})] * 2, **OPTIONS)
         with pytest.raises(GenerationError, match="lost"):
             running.result()
         assert outcome(waiting.result()) == outcome(expected)

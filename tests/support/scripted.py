@@ -1,6 +1,9 @@
 """A drafter that follows a script, to put any event at any place in a draft."""
 
+import threading
+
 from paceline import LLM, Drafter, Guess
+from paceline.engine.compute_thread import compute_thread
 
 
 class Scripted(Drafter):
@@ -49,6 +52,16 @@ def plain(llm, prompt, **options):
     reply = llm.generate(prompt, **options | {"spec_n_max": 0, "cache_prompt": False})
     assert reply.stats.draft_tokens == reply.stats.cached_tokens == 0
     return reply
+
+
+def together(llm, requests, **common):
+    """Start (prompt, options) pairs in the same step, and return their streams."""
+    gate = threading.Event()
+    compute_thread.post(gate.wait)
+    try:
+        return [llm.stream(prompt, **common | options) for prompt, options in requests]
+    finally:
+        gate.set()
 
 
 def outcome(reply):

@@ -5,17 +5,19 @@ Shapes are in numpy's order: a matrix is (outputs, inputs).
 
 from typing import NamedTuple
 
-LAYERS = 2
 HEADS, KV_HEADS = 4, 2
 EXPERTS = 4
-STATE, CONVOLUTION, STEP_RANK = 16, 4, 4
+CONVOLUTION = 4
 
 
 class Sizes(NamedTuple):
     width: int
+    layers: int
     vocabulary: int
     context_length: int
     sliding_window: int
+    state: int
+    state_heads: int
 
     @property
     def head(self):
@@ -89,7 +91,7 @@ def common_keys(s):
         "context_length": s.context_length,
         "embedding_length": s.width,
         "feed_forward_length": s.hidden,
-        "block_count": LAYERS,
+        "block_count": s.layers,
         "attention.head_count": HEADS,
         "attention.head_count_kv": KV_HEADS,
         "attention.layer_norm_rms_epsilon": 1e-6,
@@ -104,11 +106,11 @@ def expert_keys(s):
     return {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": s.hidden}
 
 
-def state_keys(inner):
+def state_keys(s, inner):
     return {
         "ssm.conv_kernel": CONVOLUTION,
-        "ssm.state_size": STATE,
-        "ssm.time_step_rank": STEP_RANK,
+        "ssm.state_size": s.state,
+        "ssm.time_step_rank": s.state_heads,
         "ssm.inner_size": inner,
     }
 
@@ -122,12 +124,12 @@ def decoder(s, layers, keys=None, *, own_head=True):
 
 
 def llama(s):
-    return decoder(s, [attention(s) | feed_forward(s)] * LAYERS)
+    return decoder(s, [attention(s) | feed_forward(s)] * s.layers)
 
 
 def qwen2(s):
     layer = attention(s) | feed_forward(s)
-    return decoder(s, [layer | biases(layer, "attn_q", "attn_k", "attn_v")] * LAYERS)
+    return decoder(s, [layer | biases(layer, "attn_q", "attn_k", "attn_v")] * s.layers)
 
 
 def cogvlm(s):
@@ -135,7 +137,7 @@ def cogvlm(s):
     fused = {"attn_qkv": (3 * s.width, s.width), "attn_output": (s.width, s.width)}
     visual = prefixed("vis_", weights(**fused, gate=up, up=up, down=up[::-1]))
     layer = norms(s.width, "attn_norm") | weights(**fused) | feed_forward(s) | visual
-    return decoder(s, [layer] * LAYERS, {"attention.head_count_kv": HEADS})
+    return decoder(s, [layer] * s.layers, {"attention.head_count_kv": HEADS})
 
 
 def phi3(s):
@@ -145,7 +147,7 @@ def phi3(s):
         ffn_up=(2 * s.hidden, s.width),
         ffn_down=(s.width, s.hidden),
     )
-    return decoder(s, [layer] * LAYERS)
+    return decoder(s, [layer] * s.layers)
 
 
 def gemma_layer(s):
@@ -155,22 +157,22 @@ def gemma_layer(s):
 def gemma2(s):
     # Caps low enough to bite at this size.
     caps = {"attn_logit_softcapping": 10.0, "final_logit_softcapping": 30.0}
-    return decoder(s, [gemma_layer(s)] * LAYERS, window_keys(s) | caps, own_head=False)
+    return decoder(s, [gemma_layer(s)] * s.layers, window_keys(s) | caps, own_head=False)
 
 
 def gemma3(s):
-    return decoder(s, [gemma_layer(s) | head_norms(s)] * LAYERS, window_keys(s))
+    return decoder(s, [gemma_layer(s) | head_norms(s)] * s.layers, window_keys(s))
 
 
 def gpt_oss(s):
     layer = attention(s) | experts(s, "post_attention_norm") | weights(attn_sinks=(HEADS,))
     layer |= biases(layer, "attn_q", "attn_k", "attn_v", "attn_output")
     layer |= biases(layer, "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-    return decoder(s, [layer] * LAYERS, window_keys(s) | expert_keys(s))
+    return decoder(s, [layer] * s.layers, window_keys(s) | expert_keys(s))
 
 
 def qwen3moe(s):
-    return decoder(s, [attention(s) | head_norms(s) | experts(s)] * LAYERS, expert_keys(s))
+    return decoder(s, [attention(s) | head_norms(s) | experts(s)] * s.layers, expert_keys(s))
 
 
 def mamba(s):
@@ -179,41 +181,41 @@ def mamba(s):
         attn_norm=(s.width,),
         ssm_in=(2 * inner, s.width),
         ssm_conv1d=(inner, CONVOLUTION),
-        ssm_x=(STEP_RANK + 2 * STATE, inner),
-        ssm_dt=(inner, STEP_RANK),
+        ssm_x=(s.state_heads + 2 * s.state, inner),
+        ssm_dt=(inner, s.state_heads),
         ssm_out=(s.width, inner),
     )
-    layer |= biases(layer, "ssm_conv1d", "ssm_dt") | {"ssm_a": (inner, STATE), "ssm_d": (inner,)}
+    layer |= biases(layer, "ssm_conv1d", "ssm_dt") | {"ssm_a": (inner, s.state), "ssm_d": (inner,)}
     no_attention = {"attention.head_count": 0, "attention.head_count_kv": 0}
-    return decoder(s, [layer] * LAYERS, state_keys(inner) | no_attention)
+    return decoder(s, [layer] * s.layers, state_keys(s, inner) | no_attention)
 
 
 def qwen35(s):
-    groups, inner = 2, STATE * STEP_RANK
-    mixed = 2 * STATE * groups + inner
-    linear = {"ssm_dt.bias": (STEP_RANK,), "ssm_a": (STEP_RANK,)} | weights(
+    groups, inner = s.state_heads // 2, s.state * s.state_heads
+    mixed = 2 * s.state * groups + inner
+    linear = {"ssm_dt.bias": (s.state_heads,), "ssm_a": (s.state_heads,)} | weights(
         attn_norm=(s.width,),
         attn_qkv=(mixed, s.width),
         attn_gate=(inner, s.width),
         ssm_conv1d=(mixed, CONVOLUTION),
-        ssm_alpha=(STEP_RANK, s.width),
-        ssm_beta=(STEP_RANK, s.width),
-        ssm_norm=(STATE,),
+        ssm_alpha=(s.state_heads, s.width),
+        ssm_beta=(s.state_heads, s.width),
+        ssm_norm=(s.state,),
         ssm_out=(s.width, inner),
     )
     full = attention(s) | head_norms(s) | weights(attn_q=(2 * s.width, s.width))
-    keys = state_keys(inner) | {
+    keys = state_keys(s, inner) | {
         "ssm.group_count": groups,
         "full_attention_interval": 2,
         "rope.dimension_sections": [s.head // 4, s.head // 8, s.head // 8, 0],
     }
     rest = feed_forward(s, "post_attention_norm")
-    return decoder(s, [linear | rest, full | rest], keys)
+    return decoder(s, [linear | rest, full | rest] * (s.layers // 2), keys)
 
 
 def bitnet(s):
     sub_norms = weights(attn_sub_norm=(s.width,), ffn_sub_norm=(s.hidden,))
-    return decoder(s, [attention(s) | feed_forward(s) | sub_norms] * LAYERS, own_head=False)
+    return decoder(s, [attention(s) | feed_forward(s) | sub_norms] * s.layers, own_head=False)
 
 
 def t5(s):
@@ -223,8 +225,8 @@ def t5(s):
     layer = attend | feed_forward(s) | weights(attn_rel_b=(buckets, HEADS))
     end = norms(s.width, "output_norm")
     shapes = weights(token_embd=table, output=table)
-    shapes |= prefixed("enc.", stack([layer] * LAYERS) | end)
-    shapes |= prefixed("dec.", stack([layer | prefixed("cross_", attend)] * LAYERS) | end)
+    shapes |= prefixed("enc.", stack([layer] * s.layers) | end)
+    shapes |= prefixed("dec.", stack([layer | prefixed("cross_", attend)] * s.layers) | end)
     keys = {
         "attention.head_count_kv": HEADS,
         "attention.relative_buckets_count": buckets,
@@ -250,7 +252,7 @@ def bert(s):
         "attention.causal": False,
         "pooling_type": 1,  # The mean.
     }
-    return Layout(common_keys(s) | keys, shapes | stack([layer] * LAYERS))
+    return Layout(common_keys(s) | keys, shapes | stack([layer] * s.layers))
 
 
 LAYOUTS = {

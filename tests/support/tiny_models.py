@@ -52,6 +52,12 @@ LOGIT_SPREAD = 6.0
 ALWAYS_F32 = {"ssm_conv1d", "ffn_gate_inp", "attn_rel_b", "position_embd"}
 
 
+def words(count, seed=0):
+    """Tokens that share no run with those of another seed."""
+    generator = np.random.default_rng(seed)
+    return generator.integers(FIRST_BYTE, VOCABULARY_SIZE, count).tolist()
+
+
 def write_model(
     path,
     kind="llama",
@@ -60,8 +66,10 @@ def write_model(
     noise=0.0,
     weight_type=None,
     width=None,
+    layers=2,
     context_length=2048,
     sliding_window=32,
+    state=(16, 4),
     tied=False,
     vocabulary="lower",
     padding=0,
@@ -78,6 +86,7 @@ def write_model(
     weight_type: a name such as "Q8_0". The default is F32, or TQ2_0 for bitnet.
     width: 64 by default, or 256 for bitnet, whose blocks are that long.
     sliding_window: for gemma2, gemma3 and gpt-oss, whose first layer has a window.
+    state: for mamba and qwen35, the size of the recurrent state and the number of its heads.
     tied: use the embedding table as the head, which gemma2, bitnet and bert always do
         (and gpt-oss cannot).
     vocabulary: "upper" has other texts for the same ids, so the two cannot draft for each other.
@@ -93,7 +102,7 @@ def write_model(
         added, TokenType.USER_DEFINED
     )
     tokens = VOCABULARY_SIZE + len(extras) + padding
-    sizes = Sizes(width or default_width, tokens, context_length, sliding_window)
+    sizes = Sizes(width or default_width, layers, tokens, context_length, sliding_window, *state)
     layout = LAYOUTS[kind](sizes)
     shapes = layout.shapes
     if tied:

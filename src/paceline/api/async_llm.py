@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, overload
 
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
+from paceline.api.conversations import SlotFile
 from paceline.api.intake import Conversation, Messages, Prompt
 from paceline.api.streams import AsyncStream, deliver_to
 from paceline.engine.request import Event
@@ -100,6 +101,26 @@ class AsyncLLM(BaseLLM):
     ) -> list[Any]:
         """As `generate_many`, for conversations."""
         return await self._many(conversations, return_errors, progress, options, is_chat=True)
+
+    async def save_conversation(self, cache_key: str) -> int:
+        """Write its file in the `prompt_cache_dir` now, and return the number of its tokens."""
+        return await asyncio.to_thread(self._runtime.conversations.save, cache_key)
+
+    async def discard_conversation(self, cache_key: str) -> bool:
+        """Forget it, in memory and on disk. False if there was none."""
+        return await asyncio.to_thread(self._runtime.conversations.discard, cache_key)
+
+    async def save_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+        """Write what a slot holds to a file. A reply's `stats.slot` tells which it had."""
+        return await asyncio.to_thread(self._runtime.conversations.save_slot, slot, path)
+
+    async def restore_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+        """Put such a file into a slot. If it is refused, the slot stays as it was."""
+        return await asyncio.to_thread(self._runtime.conversations.restore_slot, slot, path)
+
+    async def erase_slot(self, slot: int) -> int:
+        """Forget what a slot holds, and return the number of its tokens."""
+        return await asyncio.to_thread(self._runtime.conversations.erase_slot, slot)
 
     async def close(self) -> None:
         """Cancel what is running, and free the model."""

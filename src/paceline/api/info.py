@@ -24,6 +24,8 @@ class ModelInfo:
     kernels: str
     drafters: tuple[str, ...]
     inexact_reason: str | None
+    rollback: str = "trim"
+    """How a rejected guess is taken back: by trim, snapshots or replay, or none."""
 
     @property
     def exact(self) -> bool:

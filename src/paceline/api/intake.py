@@ -12,11 +12,13 @@ import numpy as np
 
 from paceline.api.loading import Loaded
 from paceline.api.reading import ChatReader
+from paceline.caching.cache import Claim
 from paceline.chat import Chat, ChatTemplate, Message, Turn
+from paceline.chat.boundaries import turn_ends
 from paceline.drafting.chain import Bounds
 from paceline.drafting.forced import Forced
 from paceline.engine.output import Output
-from paceline.engine.request import Listener, Request
+from paceline.engine.request import Listener, Request, Shift
 from paceline.errors import OptionError, PromptError, PromptTooLongError
 from paceline.native.arrays import Tokens
 from paceline.native.model import Model
@@ -42,6 +44,7 @@ _FILE_DEFAULTS = {
 }
 _RENDER_ARGUMENTS = {"self", "messages"}
 _FORMS = ("json_schema", "response_format", "grammar", "regex")  # a request's own replaces any
+_NEVER_KEPT = 4  # tokens at the end of a context, so that a shift has some to drop
 _QUICKLY_TOKENIZED = 100_000  # characters
 
 
@@ -141,11 +144,11 @@ class Intake:
             ),
             output=Output(lexicon, options, streams=streams),
             bounds=self._bounds(options, is_constrained=constraint is not None),
-            reuses_cache=options.cache_prompt,
+            claim=self._claim(tokens, options, turn),
             listener=listener,
             streams=streams,
             reports_progress=options.return_progress,
-            wanted_slot=options.id_slot if options.id_slot >= 0 else None,
+            shift=self._shift(len(tokens), options) if options.context_shift else None,
             encoder_input=encoder_input,
         )
 
@@ -171,6 +174,25 @@ class Intake:
         if not len(tokens):
             raise PromptError("The prompt is empty.")
         return tokens
+
+    def _claim(self, tokens: Tokens, options: RequestOptions, turn: Turn | None) -> Claim:
+        boundaries: list[int] = []
+        if self._loaded.rollback.needs_checkpoints and self._load_options.ctx_checkpoints:
+            boundaries = (turn and turn.boundaries(tokens)) or turn_ends(tokens, self._vocabulary)
+        return Claim(
+            # A decoder's state depends on what was encoded, which its tokens do not tell.
+            reuses=options.cache_prompt and not self._model.has_encoder,
+            key=options.cache_key,
+            slot=options.id_slot if options.id_slot >= 0 else None,
+            shortest_move=options.n_cache_reuse,
+            boundaries=sorted({min(boundary, len(tokens) - 1) for boundary in boundaries} - {0}),
+        )
+
+    def _shift(self, prompt_length: int, options: RequestOptions) -> Shift:
+        size = self._loaded.ctx_size
+        kept = prompt_length if options.n_keep < 0 else options.n_keep + self._vocabulary.adds_bos
+        kept = max(0, min(kept, size - _NEVER_KEPT))
+        return Shift(kept, min(options.n_discard or (size - kept) // 2, size - kept - 1))
 
     def _bias(self, options: RequestOptions) -> dict[int, float]:
         vocabulary = self._vocabulary

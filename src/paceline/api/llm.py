@@ -1,11 +1,13 @@
 """The blocking API."""
 
+import os
 from collections.abc import Iterable
 from queue import SimpleQueue
 from typing import Any, Literal, Self, overload
 
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
+from paceline.api.conversations import SlotFile
 from paceline.api.intake import Conversation, Messages, Prompt
 from paceline.api.streams import Stream
 from paceline.engine.request import Event
@@ -98,6 +100,26 @@ class LLM(BaseLLM):
     ) -> list[Any]:
         """As `generate_many`, for conversations."""
         return self._many(conversations, return_errors, progress, options, is_chat=True)
+
+    def save_conversation(self, cache_key: str) -> int:
+        """Write its file in the `prompt_cache_dir` now, and return the number of its tokens."""
+        return self._runtime.conversations.save(cache_key)
+
+    def discard_conversation(self, cache_key: str) -> bool:
+        """Forget it, in memory and on disk. False if there was none."""
+        return self._runtime.conversations.discard(cache_key)
+
+    def save_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+        """Write what a slot holds to a file. A reply's `stats.slot` tells which it had."""
+        return self._runtime.conversations.save_slot(slot, path)
+
+    def restore_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+        """Put such a file into a slot. If it is refused, the slot stays as it was."""
+        return self._runtime.conversations.restore_slot(slot, path)
+
+    def erase_slot(self, slot: int) -> int:
+        """Forget what a slot holds, and return the number of its tokens."""
+        return self._runtime.conversations.erase_slot(slot)
 
     def close(self) -> None:
         """Cancel what is running, and free the model."""

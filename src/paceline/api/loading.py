@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.caching.rollback import choose_rollback
+from paceline.caching.rollback import Rollback, choose_rollback
 from paceline.drafting.forced import Forced
 from paceline.drafting.lookup import Lookup
 from paceline.drafting.protocol import Drafter
@@ -26,6 +26,7 @@ from paceline.options.speculation import DRAFTERS, MAX_DRAFT_TOKENS
 
 logger = logging.getLogger(__name__)
 
+_SNAPSHOTS = 3  # each takes as much memory as the recurrent state itself
 _TRAINED_HEADS = ("eagle3", "dflash", "gemma4-assistant")
 # Options that describe the target's file or tensors, and mean nothing for a draft model.
 _TARGET_ONLY = (
@@ -49,6 +50,7 @@ _TARGET_ONLY = (
 @dataclass(frozen=True)
 class Loaded:
     context: Context
+    rollback: Rollback
     ctx_size: int
     """The most tokens that one request may have."""
     drafters: Sequence[Drafter]
@@ -66,14 +68,17 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
     draft_files = _find_draft(options) if "draft-simple" in names else None
 
     reserved = 2 * draft_files.weight_bytes if draft_files else 0
-    context, cells = _open(files, options, options.slots * (1 + draft_room), reserved, resources)
+    outputs = options.slots * (1 + draft_room)
+    snapshots = min(draft_room, options.spec_draft_n_max or _SNAPSHOTS)
+    context, cells = _open(files, options, outputs, reserved, resources, snapshots=snapshots)
     ctx_size = _request_size(context, options, cells)
-    if draft_room and not choose_rollback(context).undoes_drafts:
+    rollback = compute_thread.call(lambda: choose_rollback(context, drafts=draft_room > 0))
+    if draft_room and not rollback.draft_room(1):
         logger.warning(
             "Decoding without speculation: a %s model's recurrent state cannot be rolled back.",
             files.architecture,
         )
-        return Loaded(context, ctx_size, (), 0)
+        return Loaded(context, rollback, ctx_size, (), 0)
 
     drafters: list[Drafter] = [
         drafter for drafter in (Forced(), Lookup(), Recycle()) if drafter.name in names
@@ -81,7 +86,7 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
     drafters += extra_drafters
     if draft_files:
         drafters += _open_draft_model(draft_files, options, context, ctx_size, resources)
-    return Loaded(context, ctx_size, drafters, draft_room)
+    return Loaded(context, rollback, ctx_size, drafters, draft_room)
 
 
 def _drafter_names(options: LoadOptions, extra: Sequence[Drafter]) -> set[str]:
@@ -149,12 +154,13 @@ def _open(
     resources: ExitStack,
     *,
     coarse: bool = False,
+    snapshots: int = 0,
 ) -> tuple[Context, int]:
     rehearse(files, options)
-    plan = fit(files, options, outputs, reserved)
+    plan = fit(files, options, outputs, reserved, snapshots)
     model = Model(files, options, plan.kernels, coarse=coarse)
     resources.callback(model.close)
-    context = Context(model, options, plan.cells, outputs)
+    context = Context(model, options, plan.cells, outputs, snapshots)
     resources.callback(context.close)
     if options.warmup:
         compute_thread.call(context.warm_up)
@@ -193,11 +199,12 @@ def _open_draft_model(
         if model.has_encoder or target.model.has_encoder:
             raise DrafterError("An encoder-decoder model cannot have or be a draft model.")
         check_vocabularies(target.model.vocabulary, model.vocabulary)
-        if not choose_rollback(context).undoes_drafts:
+        rollback = compute_thread.call(lambda: choose_rollback(context, drafts=True))
+        if not rollback.draft_room(1):
             logger.warning(
                 "The draft model is not used: its recurrent state cannot be rolled back."
             )
             return []
         resources.push(own.pop_all())
     window = min(window, max(model.training_context, 256))
-    return [DraftModel(context, window, target.model.vocabulary)]
+    return [DraftModel(context, rollback, window, target.model.vocabulary)]

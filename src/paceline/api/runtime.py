@@ -7,9 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from paceline.api.conversations import Conversations
 from paceline.api.info import ModelInfo
 from paceline.api.intake import Conversation, Intake, Messages, Prompt
 from paceline.api.loading import load
+from paceline.caching.cache import PromptCache
+from paceline.caching.disk import DiskTier
+from paceline.caching.origin import Origin
+from paceline.caching.slots import SlotPool
+from paceline.caching.store import Store
 from paceline.chat import Chat
 from paceline.chat.template import given_template
 from paceline.drafting.adaptive import AdaptiveController
@@ -27,6 +33,9 @@ from paceline.options import LoadOptions, RequestOptions
 
 logger = logging.getLogger(__name__)
 
+# Copying a conversation for its file holds the engine up, so turns that follow at once go first.
+_PAUSE_SECONDS = 0.5
+
 
 class Runtime:
     def __init__(
@@ -42,15 +51,25 @@ class Runtime:
             self._loaded = loaded = load(options, drafters, self._resources)
             self._intake = Intake(loaded, options, defaults, template)
             self._intake.check_defaults()
+            context, rollback, disk = loaded.context, loaded.rollback, None
+            if folder := options.prompt_cache_dir:
+                disk = DiskTier(folder, options.prompt_cache_size, Origin.of(context))
         except BaseException:
             # After Ctrl-C the warm-up may still be running, so this has to queue behind it.
             compute_thread.post(self._resources.close)
             raise
-        self._vocabulary = loaded.context.model.vocabulary
-        controller = AdaptiveController() if options.spec_adaptive else FixedController()
+        self._vocabulary = context.model.vocabulary
+        adaptive = AdaptiveController(lockstep=rollback.is_recurrent, replays=rollback.replays)
+        controller = adaptive if options.spec_adaptive else FixedController()
         speculator = Speculator(loaded.drafters, controller, self._vocabulary.size)
-        self._engine = Engine(loaded.context, speculator, joins=options.cont_batching)
-        self.parallel = loaded.context.sequences
+        slots = SlotPool(context, rollback, speculator)
+        self._store = Store(context, slots, disk)
+        self._resources.callback(self._store.close)
+        self._pause: threading.Timer | None = None
+        cache = PromptCache(context, slots, self._store)
+        self._engine = Engine(context, cache, speculator)
+        self.conversations = Conversations(context, cache, self._engine, self._open)
+        self.parallel = context.sequences
         self.cancellations = 0
         atexit.register(self.close)
         logger.info("%s", self.info)
@@ -89,6 +108,7 @@ class Runtime:
                 device="gpu" if model.on_gpu else "cpu",
                 kernels=model.kernels_name,
                 drafters=tuple(drafter.name for drafter in self._loaded.drafters),
+                rollback=self._loaded.rollback.name,
                 inexact_reason=context.inexact_reason,
             )
 
@@ -186,6 +206,21 @@ class Runtime:
                 self._engine.step()
             finally:
                 compute_thread.post(self._step)
+        else:
+            self._write_in_a_pause()
+
+    def _write_in_a_pause(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        if self._store.unwritten:
+            self._pause = threading.Timer(_PAUSE_SECONDS, compute_thread.post, [self._write])
+            self._pause.daemon = True
+            self._pause.start()
+
+    def _write(self) -> None:
+        if self._engine.is_idle:
+            self._store.write_one()
+            self._write_in_a_pause()
 
     def _cancel_all(self) -> None:
         for request in self._engine.requests:

@@ -167,7 +167,7 @@ def _time_pass(context: Context, start: int, size: int, *, keep: bool = False) -
         context.decode([Span(0, start, tokens, 0 if keep else _outputs(size))])
         seconds = time.perf_counter() - started
         if not keep:
-            context.remove(0, start)
+            context.memory.remove(0, start)
         return seconds
 
     return compute_thread.call(run)

@@ -1,1 +1,1 @@
-"""What stays in a context's memory between requests, and how it is taken back."""
+"""What is remembered of conversations, in slots, RAM and files, and how it is taken back."""

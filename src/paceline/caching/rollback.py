@@ -1,62 +1,182 @@
 """Taking tokens back out of a sequence."""
 
-from abc import ABC, abstractmethod
+import contextlib
+import itertools
+from collections.abc import Sequence
 
-from paceline.native.context import Context
+import numpy as np
+
+from paceline.caching.conversation import Conversation, Slot
+from paceline.errors import CacheError
+from paceline.native.arrays import Logits
+from paceline.native.context import Context, Span
+from paceline.options.speculation import MAX_DRAFT_TOKENS
 
 
-class Rollback(ABC):
-    """How one context's memory returns to an earlier length."""
+class Rollback:
+    """How a context's memory returns to an earlier length. Where it cannot stop there it goes
+    further, to a checkpoint or the start, and the caller computes the rest again.
 
-    undoes_drafts: bool
-    """Whether going back into the latest pass is cheap, which speculation depends on."""
+    This base is for recurrent state that cannot take a draft back at all.
+    """
+
+    name = "none"
+    replays = False
+    """Whether a rejection takes the accepted tokens with it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._memory = context.memory
+        self._window = context.model.sliding_window
+        self.is_recurrent = context.model.has_recurrent_state
+        self.needs_checkpoints = self.is_recurrent or self._window > 0
 
-    def rewind(self, sequence: int, held: int, wanted: int) -> int:
-        """Cut a sequence of `held` tokens back to `wanted`, or further if the memory cannot stop
-        there. Returns the length that is left; the caller computes the rest again."""
-        if wanted >= held:
-            return held
-        length = self._cut(sequence, wanted) if wanted else 0
-        if length == 0:
-            self._context.remove(sequence)
-        return length
+    def draft_room(self, pending: int) -> int:
+        """How many guesses may follow this many known tokens in a pass."""
+        return 0
 
-    @abstractmethod
-    def _cut(self, sequence: int, wanted: int) -> int:
-        """Like `rewind`, but 0 leaves it to the caller to empty the sequence."""
+    def passes(self, spans: Sequence[Span]) -> list[list[Span]]:
+        """libllama runs recurrent spans of unequal lengths one after another, and a later one may
+        write over an earlier one's snapshots. So each length gets a pass, and is settled first."""
+        if not self.is_recurrent:
+            return [list(spans)]
+        ordered = sorted(spans, key=lambda span: (len(span.tokens), span.sequence))
+        return [list(alike) for _, alike in itertools.groupby(ordered, lambda s: len(s.tokens))]
+
+    def before_draft(self, slot: Slot) -> None:
+        """Call it when the slot holds no guesses, and is about to."""
+
+    def undo_draft(self, slot: Slot, length: int) -> None:
+        """As `rewind`, into the pass that has just run."""
+        self.rewind(slot, length)
+
+    def reach(self, conversation: Conversation, length: int) -> int:
+        """What `rewind` would leave of it, or of a copy."""
+        held = len(conversation.tokens)
+        if length >= held or self._can_trim(conversation, length):
+            return min(length, held)
+        return max((n for n in conversation.checkpoint_lengths if n <= length), default=0)
+
+    def rewind(self, slot: Slot, length: int) -> None:
+        """Keep at most `length` tokens."""
+        if length < len(slot.tokens):
+            self.recover(slot, length)
+
+    def recover(self, slot: Slot, length: int) -> None:
+        """As `rewind`, also if the memory holds more than the slot knows of."""
+        if length and self._can_trim(slot, length) and self._memory.remove(slot.sequence, length):
+            slot.forget_from(length)
+            return
+        states = {**slot.checkpoints, **dict([slot.mark] if slot.mark else [])}
+        if length := max((n for n in states if n <= length), default=0):
+            with contextlib.suppress(CacheError):
+                self._memory.load(slot.sequence, states[length], partial=True)
+                self._memory.remove(slot.sequence, length)
+        if not length or self._memory.length(slot.sequence) != length:
+            self._memory.remove(slot.sequence)
+            length = 0
+        slot.forget_from(length)
+
+    def _can_trim(self, conversation: Conversation, length: int) -> bool:
+        return False
 
 
 class Trim(Rollback):
     """For attention, whose cells can simply be dropped."""
 
-    undoes_drafts = True
+    name = "trim"
 
-    def _cut(self, sequence: int, wanted: int) -> int:
-        can_cut = self._window_is_whole(sequence, wanted)
-        return wanted if can_cut and self._context.remove(sequence, wanted) else 0
+    def draft_room(self, pending: int) -> int:
+        return MAX_DRAFT_TOKENS
 
-    def _window_is_whole(self, sequence: int, position: int) -> bool:
+    def _can_trim(self, conversation: Conversation, length: int) -> bool:
         """libllama reports a cut as done even when a sliding window has already overwritten cells
-        that the next token must see."""
-        model = self._context.model
-        if not (window := model.sliding_window):
+        that the next token must see. A copy has only the cells of its last token's window."""
+        if not self._window:
             return True
-        is_chunked = model.files.architecture == "llama4"
-        needed = position // window * window if is_chunked else max(0, position - window + 1)
-        return 0 <= self._context.first_position(sequence) <= needed
+        if not isinstance(conversation, Slot):
+            return self._window_start(len(conversation.tokens) - 1) <= self._window_start(length)
+        return 0 <= self._memory.first_position(conversation.sequence) <= self._window_start(length)
+
+    def _window_start(self, position: int) -> int:
+        if self._context.model.files.architecture == "llama4":  # its windows are fixed chunks
+            return position // self._window * self._window
+        return max(0, position - self._window + 1)
 
 
-class Restart(Rollback):
-    """For recurrent state, which holds only its latest value and so can only start over."""
+class Snapshots(Rollback):
+    """For recurrent state of which libllama keeps the last few values. Once any other pass has
+    run, it may still report a cut as done, and give the sequence another's state."""
 
-    undoes_drafts = False
+    name = "snapshots"
 
-    def _cut(self, sequence: int, wanted: int) -> int:
-        return 0
+    def draft_room(self, pending: int) -> int:
+        return max(0, self._context.snapshots + 1 - pending)
+
+    def undo_draft(self, slot: Slot, length: int) -> None:
+        if 0 < length < len(slot.tokens) and self._memory.remove(slot.sequence, length):
+            slot.forget_from(length)
+        self.rewind(slot, length)
 
 
-def choose_rollback(context: Context) -> Rollback:
-    return Restart(context) if context.model.has_recurrent_state else Trim(context)
+class Replay(Rollback):
+    """For any other recurrent state. It is copied before a draft and put back after a rejection;
+    the accepted tokens then lead the next pass, which computes but does not judge them."""
+
+    name = "replay"
+    replays = True
+
+    def draft_room(self, pending: int) -> int:
+        return MAX_DRAFT_TOKENS
+
+    def before_draft(self, slot: Slot) -> None:
+        if len(slot.tokens) and (not slot.mark or slot.mark[0] != len(slot.tokens)):
+            slot.mark = len(slot.tokens), self._memory.save(slot.sequence, partial=True)
+
+    def reach(self, conversation: Conversation, length: int) -> int:
+        mark = conversation.mark if isinstance(conversation, Slot) else None
+        return max(
+            super().reach(conversation, length), mark[0] if mark and mark[0] <= length else 0
+        )
+
+
+def choose_rollback(context: Context, *, drafts: bool) -> Rollback:
+    """The cheapest form that works, for a context that is still empty."""
+    if not context.model.has_recurrent_state:
+        return Trim(context)
+    forms = [Snapshots, Replay] if context.snapshots else [Replay]
+    working = (form(context) for form in forms if drafts and _works(form(context), context))
+    return next(working, Rollback(context))
+
+
+def _works(rollback: Rollback, context: Context) -> bool:
+    """Whether a wrong guess leaves no trace in the logits. They are compared with a trial that
+    keeps the guess, since stock kernels and GPUs round differently from pass to pass."""
+    first, known, guess, actual = (context.model.vocabulary.size * i // 5 for i in range(1, 5))
+
+    def logits_after(guesses: list[int], *, undoes: bool) -> Logits:
+        slot = Slot(sequence=0)
+
+        def read(*tokens: int) -> Logits:
+            span = Span(0, len(slot.tokens), np.array(tokens, np.int32), 1)
+            slot.tokens = np.concatenate([slot.tokens, span.tokens])
+            return context.decode([span])[0].copy()
+
+        try:
+            read(first)
+            rollback.before_draft(slot)
+            read(known, *guesses)
+            if undoes:
+                rollback.undo_draft(slot, 2)
+            if not len(slot.tokens):
+                raise CacheError("The rollback went back to the start.")
+            return read(*[known][len(slot.tokens) - 1 :], actual)
+        finally:
+            context.memory.clear()
+
+    try:
+        plain = logits_after([], undoes=False)
+        undone, kept = (logits_after([guess], undoes=undoes) for undoes in (True, False))
+    except CacheError:
+        return False
+    return bool(2 * np.linalg.norm(undone - plain) <= np.linalg.norm(kept - plain))

@@ -1,82 +1,100 @@
-"""The sequences of a context, and the prefixes that they keep for later requests."""
+"""The sequences of a context: which are idle, what cells they take, and copying their state."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-import numpy as np
-
-from paceline.caching.rollback import choose_rollback
-from paceline.native.arrays import Tokens
+from paceline.caching.conversation import Saved, Slot
+from paceline.caching.rollback import Rollback
+from paceline.errors import CacheError
+from paceline.native.arrays import State
 from paceline.native.context import Context
 
-# A smaller share of a prompt is usually just the chat template's opening, and not worth the
-# conversation that reusing it would overwrite.
-_WORTHWHILE_SHARE = 0.1
-# Drafts use only empty cells, so a cache that has to give way leaves some for them.
-_SPARE_CELLS = 256
+
+class Drafters(Protocol):
+    """Those whose state goes wherever a conversation does."""
+
+    def export_states(self, sequence: int) -> Mapping[str, State]: ...
+
+    def import_states(self, sequence: int, states: Mapping[str, State]) -> None: ...
 
 
-def common_prefix(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    differences = (first[:length] != second[:length]).nonzero()[0]
-    return int(differences[0]) if len(differences) else length
-
-
-@dataclass(eq=False)
-class Slot:
-    sequence: int
-    tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
-    """Exactly those whose state is in the memory."""
+def shared_cells(slots: Sequence[Slot]) -> int:
+    """By how much their lengths overstate the cells that they take."""
+    return sum(
+        max((slot.shares.get(earlier, 0) for earlier in slots[:index]), default=0)
+        for index, slot in enumerate(slots)
+        if slot.shares
+    )
 
 
 class SlotPool:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, rollback: Rollback, drafters: Drafters) -> None:
         self._context = context
-        self.rollback = choose_rollback(context)
-        self._slots = [Slot(sequence) for sequence in range(context.sequences)]
-        self._idle = list(self._slots)  # least recently used first
+        self._memory = context.memory
+        self._drafters = drafters
+        self.rollback = rollback
+        self.all = [Slot(sequence=sequence) for sequence in range(context.sequences)]
+        self.idle = list(self.all)
+        """The least recently used first."""
+        self.can_share = context.options.is_unified and not context.model.has_indexer
+        self.capacity = context.cells // (1 if context.options.is_unified else context.sequences)
+        """The most tokens that one slot can hold."""
 
     @property
-    def idle_cells(self) -> int:
-        return sum(len(slot.tokens) for slot in self._idle)
+    def busy(self) -> list[Slot]:
+        return [slot for slot in self.all if slot not in self.idle]
 
-    def idle(self, sequence: int | None = None) -> list[Slot]:
-        """All that are idle, or only that one."""
-        return [slot for slot in self._idle if sequence in (None, slot.sequence)]
+    @property
+    def empty_cells(self) -> int:
+        waiting = sum(move.length for slot in self.all for move in slot.moves)
+        held = sum(len(slot.tokens) for slot in self.all) - shared_cells(self.all)
+        return self._context.cells - held - waiting
 
-    def acquire(self, prompt: Tokens, *, reuse: bool, sequence: int | None = None) -> Slot:
-        """An idle slot that holds as much of `prompt` as possible, and nothing else. The last
-        token is always left to compute, for its logits."""
-        choices = self.idle(sequence)
-        shared = {slot: common_prefix(slot.tokens, prompt[:-1]) * reuse for slot in choices}
-        slot = max(choices, key=shared.__getitem__)
-        loses_most = shared[slot] < len(slot.tokens) / 2
-        if not shared[slot] or (loses_most and shared[slot] < _WORTHWHILE_SHARE * len(prompt)):
-            slot = min(choices, key=lambda idle: len(idle.tokens) > 0)
-        self._idle.remove(slot)
-        self.rewind(slot, shared[slot])
-        return slot
+    def is_available(self, sequence: int | None) -> bool:
+        """That slot, or any."""
+        return any(sequence in (None, slot.sequence) for slot in self.idle)
 
-    def release(self, slot: Slot) -> None:
-        self._idle.append(slot)
+    def empty(self, slot: Slot) -> None:
+        self.rollback.recover(slot, 0)
+        slot.key, slot.prompt_length = None, 0
+        slot.is_due_in_ram = slot.is_due_on_disk = False
 
-    def rewind(self, slot: Slot, length: int) -> None:
-        """Keep at most `length` tokens."""
-        slot.tokens = slot.tokens[: self.rollback.rewind(slot.sequence, len(slot.tokens), length)]
+    def fork(self, source: Slot, slot: Slot) -> None:
+        """Make an empty slot hold what `source` does, in the same cells."""
+        self._memory.share(source.sequence, slot.sequence)
+        slot.copy_from(source)
+        for other, shared in [*source.shares.items(), (source, len(source.tokens))]:
+            slot.shares[other] = other.shares[slot] = shared
+        if self.rollback.needs_checkpoints:
+            # Shared, a window's cells would never be freed, and recurrent state would miss a
+            # rollback that is still pending.
+            state = self._memory.save(source.sequence, partial=True)
+            self._load(slot, state, partial=True)
+        self._drafters.import_states(slot.sequence, self._drafters.export_states(source.sequence))
 
-    def make_room(self, cells: int) -> None:
-        """Free this many cells, from the ends of the idle slots that have waited longest."""
-        missing = cells - self._context.cells + sum(len(slot.tokens) for slot in self._slots)
-        if missing > 0:
-            missing += min(_SPARE_CELLS, self._context.cells // 16)
-        for slot in self._idle:
-            if missing <= 0:
-                break
-            held = len(slot.tokens)
-            self.rewind(slot, max(0, held - missing))
-            missing -= held - len(slot.tokens)
+    def capture(self, slot: Slot) -> Saved:
+        drafters = self._drafters.export_states(slot.sequence)
+        saved = Saved(state=self._memory.save(slot.sequence), drafters=drafters)
+        saved.copy_from(slot)
+        return saved
 
-    def clear(self) -> None:
-        """Forget everything: after a failed pass, nobody knows what the memory holds."""
-        self._context.clear()
-        for slot in self._slots:
-            slot.tokens = slot.tokens[:0]
+    def restore(self, saved: Saved, slot: Slot) -> None:
+        """Into an empty slot, which stays so if libllama refuses."""
+        slot.copy_from(saved)
+        self._load(slot, saved.state, partial=False)
+        self._drafters.import_states(slot.sequence, saved.drafters)
+
+    def _load(self, slot: Slot, state: State, *, partial: bool) -> None:
+        try:
+            self._memory.load(slot.sequence, state, partial=partial)
+            if self._memory.length(slot.sequence) != len(slot.tokens):
+                raise CacheError("The state is not that of its tokens.")
+        except CacheError:
+            self.empty(slot)
+            raise
+
+    def recover(self) -> None:
+        """After a failed pass, which may have written cells, rotated keys and changed any
+        recurrent state."""
+        for slot in self.all:
+            self.rollback.recover(slot, slot.exact_length)

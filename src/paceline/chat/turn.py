@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from paceline.chat.arguments.plain import JsonArguments
+from paceline.chat.boundaries import message_boundaries
 from paceline.chat.dialect import Dialect
 from paceline.chat.formats import HERMES, CallFormat, Thinking
 from paceline.chat.grammar import reply_grammar
@@ -40,6 +41,8 @@ _GENERIC = HERMES._replace(name="generic", spellings=HERMES.spellings[:1])
 class Turn:
     text: str
     tokenize: Callable[[], Tokens]
+    boundaries: Callable[[Tokens], list[int]]
+    """Where its messages lie among those tokens."""
     shown: frozenset[str]
     """Control tokens that the reply's markers are made of."""
     grammar: Grammar | None
@@ -85,8 +88,16 @@ class Chat:
             expected = expected._replace(calls=self._call_format(tools), tools=tools.callable)
         is_parsed = any(expected) and not options.skip_chat_parsing
         thinking_as = _THINKING_AS.get(options.reasoning_format, ("reasoning",))
+        text = self._shield.text(rendered)
+
+        def render(marked: list[Message]) -> str:
+            return self._shield.text(self._render(marked, tools, options))
+
         return Turn(
-            text=self._shield.text(rendered),
+            text=text,
+            boundaries=lambda tokens: message_boundaries(
+                conversation, render, text, tokens, self._vocabulary
+            ),
             tokenize=lambda: self._shield.tokens(rendered),
             shown=self._marker_tokens if any(expected) else frozenset(),
             grammar=self._grammar(expected, tools, options),

@@ -81,7 +81,12 @@ def _depth(chains: Sequence[Chain]) -> int:
 
 
 class AdaptiveController(Controller):
-    def __init__(self) -> None:
+    """With `lockstep`, drafts of unequal lengths would each take a pass. With `replays`, a
+    rejection means computing the accepted tokens again in the next."""
+
+    def __init__(self, *, lockstep: bool = False, replays: bool = False) -> None:
+        self._lockstep = lockstep
+        self._replays = replays
         self._costs = PassCosts()
         self._records: defaultdict[str, _Record] = defaultdict(_Record)
         self._replies = ReplyLengths()
@@ -98,7 +103,13 @@ class AdaptiveController(Controller):
 
     def begin(self, chains: Sequence[Chain], required: int, room: int) -> bool:
         curve = self._costs.at(_depth(chains))
-        if curve is None:
+        # Replays differ in length, so they would break the lockstep of several requests.
+        is_held = (
+            self._lockstep
+            and len(chains) > 1
+            and (self._replays or not all(chain.limit for chain in chains))
+        )
+        if curve is None or is_held:
             return False
         self._requests = len(chains)
         bold = max(self._boldest * 2 + 2, sum(chain.bounds.n_min for chain in chains))
@@ -118,7 +129,13 @@ class AdaptiveController(Controller):
         last = len(self._extra_cost) - 1
         start = min(position * self._requests, last - 1)
         end = min(start + 2 * self._requests, last)
-        return float(self._extra_cost[end] - self._extra_cost[start]) / (end - start)
+        return self._with_risk(
+            float(self._extra_cost[end] - self._extra_cost[start]) / (end - start)
+        )
+
+    def _with_risk(self, price: float) -> float:
+        """The chance at which a guess breaks even, if a miss costs a token's replay as well."""
+        return 2 * price / (1 + price) if self._replays else price
 
     def reading(self, source: str, request: DraftRequest, backlog: int) -> int:
         record = self._records[source]
@@ -144,7 +161,7 @@ class AdaptiveController(Controller):
         seconds = curve.seconds(self._requests, 2 * self._requests, exploring=False)
         price = self._rate * float(seconds[-1] - seconds[0]) / self._requests
         asking = self._rate * record.call_seconds(self._requests) / self._requests
-        return record.profit(price, asking)
+        return record.profit(self._with_risk(price), asking)
 
     def record_opening(self, source: str, chain: Chain) -> None:
         self._records[source].record_opening(chain.ballots[0].probability)
@@ -194,6 +211,9 @@ class AdaptiveController(Controller):
         return length < chain.bounds.n_min or chain.reach > self._price(length)
 
     def prune(self, chains: Sequence[Chain], room: int) -> None:
+        if self._lockstep:
+            self._prune_alike(chains)
+            return
         # Reach falls along a chain, so the best guesses of all are prefixes of their chains.
         guesses = [(link.reach, chain) for chain in chains for link in chain.links]
         guesses.sort(key=lambda guess: -guess[0])
@@ -203,13 +223,30 @@ class AdaptiveController(Controller):
         for chain in chains:
             chain.cut(kept[chain])
 
+    def _prune_alike(self, chains: Sequence[Chain]) -> None:
+        costs = self._extra_cost[:: len(chains)].tolist()
+        profits, earned = [0.0], 0.0
+        for position in range(min(len(costs) - 1, *(len(chain.links) for chain in chains))):
+            for chain in chains:
+                reach = chain.links[position].reach
+                earned += reach
+                if self._replays:
+                    miss = (chain.links[position - 1].reach if position else 1) - reach
+                    earned -= miss * (chain.pending + position) * costs[-1] / (len(costs) - 1)
+            profits.append(earned - costs[position + 1])
+        best = profits.index(max(profits))
+        for chain in chains:
+            chain.cut(best if all(best >= each.bounds.n_min for each in chains) else 0)
+
     def record_prompt(self, tokens: int, seconds: float) -> None:
         self._costs.record_prompt(tokens, seconds)
 
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
-        tokens = sum(1 + len(chain.links) for chain in chains)
-        self._boldest = max(self._boldest, tokens - len(chains))
-        self._costs.record(tokens, _depth(chains), seconds)
+        guesses = sum(len(chain.links) for chain in chains)
+        self._boldest = max(self._boldest, guesses)
+        self._costs.record(
+            guesses + sum(chain.pending for chain in chains), _depth(chains), seconds
+        )
         if self._requests == len(chains):
             spent = (seconds + self._drafting_seconds) / self._plain_seconds
             self._plain_passes_spent = self._plain_passes_spent * _PACE_MEMORY + spent

@@ -27,10 +27,12 @@ class Link:
 
 
 class Chain:
-    def __init__(self, request: DraftRequest, bounds: Bounds, limit: int) -> None:
+    def __init__(self, request: DraftRequest, bounds: Bounds, limit: int, pending: int = 1) -> None:
         self.request = request
         self.bounds = bounds
         self.limit = limit
+        self.pending = pending
+        """The known tokens that lead its pass: more than one after a replay's rollback."""
         self.ready: set[str] = set()
         """The drafters that can be asked about it."""
         self.tokens = request.tokens

@@ -82,3 +82,10 @@ class Drafter(ABC):
 
     def catch_up(self, request: DraftRequest, tokens: int) -> None:  # noqa: B027
         """Read this much of the backlog."""
+
+    def export_state(self, sequence: int) -> bytes | None:
+        """What it has read of a slot's conversation, to be stored or copied with that."""
+        return None
+
+    def import_state(self, sequence: int, state: bytes) -> None:  # noqa: B027
+        """Take up what a drafter of its name exported, perhaps in another process."""

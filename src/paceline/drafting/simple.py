@@ -1,19 +1,27 @@
 """Guessing with a small model of the same vocabulary."""
 
+import logging
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from paceline.caching.rollback import choose_rollback
-from paceline.caching.slots import Slot, common_prefix
+from paceline.caching.conversation import Slot, common_prefix
+from paceline.caching.origin import Origin
+from paceline.caching.rollback import Rollback
 from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess
-from paceline.errors import DrafterError
+from paceline.errors import CacheError, DrafterError
 from paceline.native.arrays import Logits, Tokens
 from paceline.native.context import Context, Span
 from paceline.native.vocabulary import Vocabulary
 from paceline.options.speculation import MAX_DRAFT_TOKENS
 
+logger = logging.getLogger(__name__)
+
+_STATE_HEADER = struct.Struct("<16sII")  # the origin's fingerprint, tokens skipped, tokens held
 _MOST_PADDING = 128
 _FIRST_COMPARED_TOKEN = 5  # related models often rename their first few control tokens
 _HEAD_TOKENS = 32  # attention leans on a text's first tokens, so they always stay in view
@@ -42,10 +50,17 @@ def _difference(target: Vocabulary, draft: Vocabulary) -> str | None:
     return None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class _View(Slot):
     skipped: int = 0
     """Tokens after the head that the model is not shown."""
+
+
+class _Reading(NamedTuple):
+    view: _View
+    text: Tokens
+    guesses: int = 0
+    """At the text's end."""
 
 
 class DraftModel(Drafter):
@@ -53,32 +68,76 @@ class DraftModel(Drafter):
 
     name = "draft-simple"
 
-    def __init__(self, context: Context, window: int, target: Vocabulary) -> None:
+    def __init__(
+        self, context: Context, rollback: Rollback, window: int, target: Vocabulary
+    ) -> None:
         self._context = context
-        self._rollback = choose_rollback(context)
+        self._rollback = rollback
         self._window = window
         self._target_size = target.size
-        self._views = [_View(sequence) for sequence in range(context.sequences)]
+        self._views = [_View(sequence=sequence) for sequence in range(context.sequences)]
 
     def backlog(self, request: DraftRequest) -> int:
         view = self._views[request.sequence]
         self._slide(view, request.tokens)
         shown = self._shown(view, request.tokens)[:-1]
-        return len(shown) - common_prefix(view.tokens, shown)
+        return len(shown) - self._usable(view, shown)
 
     def catch_up(self, request: DraftRequest, tokens: int) -> None:
         view = self._views[request.sequence]
-        shown = self._shown(view, request.tokens)
-        self._read([(view, shown[: common_prefix(view.tokens, shown) + tokens])], outputs=0)
+        shown = self._shown(view, request.tokens)[:-1]
+        self._read([_Reading(view, shown[: self._usable(view, shown) + tokens])], outputs=0)
 
     def propose(self, drafts: Sequence[Draft]) -> list[Guess | None]:
         views = [self._views[draft.request.sequence] for draft in drafts]
-        texts = [(view, self._shown(view, d.tokens)) for view, d in zip(views, drafts, strict=True)]
-        rows = self._read(texts, outputs=1)
+        readings = [
+            _Reading(view, self._shown(view, tokens), len(tokens) - len(request.tokens))
+            for view, (request, tokens) in zip(views, drafts, strict=True)
+        ]
+        rows = self._read(readings, outputs=1)
         return [
             Guess(*draft.request.sampler.predict(self._as_target(logits[0]), draft.tokens))
             for draft, logits in zip(drafts, rows, strict=True)
         ]
+
+    def release(self, request: DraftRequest) -> None:
+        """Wrong guesses go now, while recurrent state can still be rid of them."""
+        view = self._views[request.sequence]
+        if view.mark:
+            shown = self._shown(view, request.tokens)[:-1]
+            self._rollback.rewind(view, common_prefix(view.tokens, shown))
+            view.mark = None
+
+    def export_state(self, sequence: int) -> bytes | None:
+        view = self._views[sequence]
+        if not len(view.tokens):
+            return None
+        header = _STATE_HEADER.pack(self._fingerprint, view.skipped, len(view.tokens))
+        state = self._context.memory.save(sequence)
+        return b"".join([header, view.tokens.astype("<i4").data, state.data])
+
+    def import_state(self, sequence: int, state: bytes) -> None:
+        fingerprint, skipped, count = _STATE_HEADER.unpack_from(state)
+        view, start = self._views[sequence], _STATE_HEADER.size
+        try:
+            if fingerprint != self._fingerprint or count > self._window:
+                raise CacheError("It was saved with another draft model, or other options.")
+            view.forget_from(0)
+            self._context.memory.load(
+                sequence, np.frombuffer(state, np.uint8, -1, start + 4 * count)
+            )
+        except CacheError as error:
+            logger.warning("The draft model cannot use its state of a conversation. %s", error)
+            return
+        view.tokens = np.frombuffer(state, "<i4", count, start).astype(np.int32)
+        view.skipped = skipped
+
+    @cached_property
+    def _fingerprint(self) -> bytes:
+        return Origin.of(self._context).fingerprint.encode()
+
+    def _usable(self, view: _View, text: Tokens) -> int:
+        return self._rollback.reach(view, common_prefix(view.tokens, text))
 
     def _slide(self, view: _View, tokens: Tokens) -> None:
         """Move the window when it no longer fits the text. That means reading it again, so it
@@ -95,13 +154,15 @@ class DraftModel(Drafter):
         size = self._context.model.vocabulary.size
         return np.where(tokens < size, tokens, 0) if size < self._target_size else tokens
 
-    def _read(self, texts: Sequence[tuple[_View, Tokens]], outputs: int) -> list[Logits]:
+    def _read(self, readings: Sequence[_Reading], outputs: int) -> list[Logits]:
         """Make each view hold its text, and return the logits that follow, if wanted."""
         spans: list[Span] = []
-        room = self._context.pass_tokens // len(texts)
-        for view, text in texts:
-            kept = common_prefix(view.tokens, text[: len(text) - outputs])
-            start = self._rollback.rewind(view.sequence, len(view.tokens), kept)
+        room = self._context.pass_tokens // len(readings)
+        for view, text, guesses in readings:
+            self._rollback.rewind(view, common_prefix(view.tokens, text[: len(text) - outputs]))
+            start = len(view.tokens)
+            if guesses and start <= len(text) - guesses:
+                self._rollback.before_draft(view)
             while len(text) - start > room:
                 end = min(start + self._context.pass_tokens, len(text) - 1)
                 self._context.decode([Span(view.sequence, start, text[start:end], 0)])

@@ -8,13 +8,16 @@ over again from its guess.
 import logging
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from paceline.drafting.calibration import Ballot, Calibration
 from paceline.drafting.chain import Chain
 from paceline.drafting.controller import Controller
 from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
+from paceline.native.arrays import State
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +65,23 @@ class Speculator:
     def release(self, request: DraftRequest) -> None:
         self._controller.release(request)
         self._for_each(lambda _, drafter: drafter.release(request))
+
+    def export_states(self, sequence: int) -> dict[str, State]:
+        states = {}
+
+        def export(name: str, drafter: Drafter) -> None:
+            if state := drafter.export_state(sequence):
+                states[name] = np.frombuffer(state, np.uint8)
+
+        self._for_each(export)
+        return states
+
+    def import_states(self, sequence: int, states: Mapping[str, State]) -> None:
+        def restore(name: str, drafter: Drafter) -> None:
+            if name in states:
+                drafter.import_state(sequence, states[name].tobytes())
+
+        self._for_each(restore)
 
     def _catch_up(self, name: str, drafter: Drafter, chains: Sequence[Chain]) -> None:
         for chain in chains:

@@ -18,6 +18,13 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
+def fulfil(future: Future[Result], task: Callable[[], Result]) -> None:
+    try:
+        future.set_result(task())
+    except BaseException as error:
+        future.set_exception(error)
+
+
 class ComputeThread:
     def __init__(self) -> None:
         self._reset()
@@ -42,14 +49,7 @@ class ComputeThread:
         if threading.current_thread() is self._thread:
             raise RuntimeError("A drafter cannot wait for the thread that it runs on.")
         future: Future[Result] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(task())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self.post(run)
+        self.post(lambda: fulfil(future, task))
         return future.result()
 
     def _run(self) -> None:

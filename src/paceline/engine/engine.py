@@ -2,8 +2,9 @@
 
 import logging
 import time
+from collections.abc import Callable
 
-from paceline.caching.slots import SlotPool
+from paceline.caching.cache import PromptCache
 from paceline.drafting.chain import Chain
 from paceline.drafting.protocol import Verdict
 from paceline.drafting.speculator import Speculator
@@ -21,11 +22,13 @@ logger = logging.getLogger(__name__)
 class Engine:
     """Not thread-safe: all but `metrics` and `running` belongs to the compute thread."""
 
-    def __init__(self, context: Context, speculator: Speculator, *, joins: bool = True) -> None:
+    def __init__(self, context: Context, cache: PromptCache, speculator: Speculator) -> None:
         self._context = context
+        self._cache = cache
+        self._rollback = cache.slots.rollback
         self._speculator = speculator
-        self._slots = SlotPool(context)
-        self._scheduler = Scheduler(context, self._slots, speculator.release, joins=joins)
+        self._scheduler = Scheduler(context, cache, speculator.release)
+        self._errands: list[tuple[Callable[[Scheduler], bool], Callable[[], None]]] = []
         self._totals = Counters()
         self._passes = self._requests_in_passes = 0
 
@@ -59,31 +62,39 @@ class Engine:
         if not request.is_finished:
             request.stop_reason = "cancelled"
             self._finish(request)
+            self._run_errands()
+
+    def when(self, is_due: Callable[[Scheduler], bool], errand: Callable[[], None]) -> None:
+        """Run an errand between steps, before waiting requests can take what it waits for."""
+        self._errands.append((is_due, errand))
+        self._run_errands()
 
     def step(self) -> None:
         """Advance every running request by one pass of the target."""
         try:
             self._step()
         except Exception as error:
-            self._slots.clear()
-            for request in list(self._scheduler.running or self._scheduler.waiting):
-                request.error = error
-                self._finish(request)
+            try:
+                self._cache.slots.recover()
+            finally:
+                for request in list(self._scheduler.running or self._scheduler.waiting):
+                    request.error = error
+                    self._finish(request)
+        if self._errands:
+            self._run_errands()
 
     def _step(self) -> None:
         shares = self._scheduler.schedule()
         chains = self._draft(shares)
-
-        started = time.perf_counter()
         spans = [_span(request, share, chains.get(request)) for request, share in shares.items()]
-        self._slots.make_room(sum(len(span.tokens) for span in spans))
-        scores = self._context.decode(spans)
-        self._passes += 1
-        self._requests_in_passes += len(spans)
+        self._cache.make_room(sum(len(span.tokens) for span in spans))
 
-        generated = 0
-        for request, span, logits in zip(shares, spans, scores, strict=True):
-            generated += self._commit(request, span, chains.get(request), logits, len(shares))
+        started, generated = time.perf_counter(), 0
+        owners = {request.sequence: request for request in shares}
+        for batch in self._rollback.passes(spans):
+            for span, logits in zip(batch, self._score(batch), strict=True):
+                request = owners[span.sequence]
+                generated += self._commit(request, span, chains.get(request), logits, len(batch))
         seconds = time.perf_counter() - started
         if not chains:
             self._speculator.record_prompt(sum(shares.values()), seconds)
@@ -99,19 +110,26 @@ class Engine:
         room = min(
             self._context.pass_tokens - required,
             self._context.pass_outputs - len(shares),
-            self._scheduler.free_cells - self._slots.idle_cells,
+            self._cache.slots.empty_cells - required,
         )
         room = max(room, 0)
-        chains = {
-            # The pass yields one token more than it accepts, so the last needs no guess.
-            request: Chain(
-                request, request.bounds, min(request.bounds.n_max, request.remaining - 1, room)
-            )
-            for request in shares
-            if request.is_decoding
-        }
+        chains = {}
+        for request, share in shares.items():
+            if request.is_decoding and share == request.pending:
+                # The pass yields one token more than it accepts, so the last needs no guess.
+                limits = request.bounds.n_max, request.room - 1, self._rollback.draft_room(share)
+                chains[request] = Chain(request, request.bounds, min(room, *limits), share)
         self._speculator.draft(list(chains.values()), required, room)
         return chains
+
+    def _score(self, spans: list[Span]) -> list[Logits]:
+        for span in spans:
+            if span.outputs > 1:
+                self._rollback.before_draft(self._cache.slots.all[span.sequence])
+        scores = self._context.decode(spans)
+        self._passes += 1
+        self._requests_in_passes += len(spans)
+        return scores
 
     def _commit(
         self, request: Request, span: Span, chain: Chain | None, logits: Logits, company: int
@@ -119,7 +137,7 @@ class Engine:
         """Keep what the pass confirmed, take the rest back, and count the tokens generated."""
         assert request.slot
         known, scored = len(request.tokens), span.start + len(span.tokens)
-        request.slot.tokens = chain.tokens if chain else request.tokens[:scored]
+        request.slot.tokens = request.in_context(chain.tokens if chain else request.tokens)[:scored]
         if known == request.prompt_length:
             request.report_progress()
         if not span.outputs:
@@ -132,13 +150,20 @@ class Engine:
             accepted = verify(request, draft, logits)
         except Exception as error:  # its samplers and its grammar are its own
             request.error, accepted = error, 0
-        self._slots.rewind(request.slot, len(request.tokens) - (not request.error))
+        self._rollback.undo_draft(request.slot, request.context_length - (not request.error))
         generated = request.tokens[known:].tolist()
         if chain:
             self._speculator.observe(chain, Verdict(chain.tokens, logits, accepted), generated)
         request.counters.count_step(draft, accepted, len(generated))
         request.end_step(company, [link.sources for link in draft[:accepted]])
         return len(generated)
+
+    def _run_errands(self) -> None:
+        for errand in list(self._errands):
+            is_due, run = errand
+            if is_due(self._scheduler):
+                self._errands.remove(errand)
+                run()
 
     def _finish(self, request: Request) -> None:
         self._scheduler.remove(request)
@@ -152,6 +177,8 @@ class Engine:
 def _span(request: Request, share: int, chain: Chain | None) -> Span:
     start = request.computed
     if chain:
-        return Span(request.sequence, start, chain.tokens[start:], 1 + len(chain.links))
+        tokens = chain.tokens[-share - len(chain.links) :]
+        return Span(request.sequence, start, tokens, 1 + len(chain.links))
     wants_token = share == request.pending and request.remaining > 0
-    return Span(request.sequence, start, request.tokens[start : start + share], int(wants_token))
+    tokens = request.context_tokens[start : start + share]
+    return Span(request.sequence, start, tokens, int(wants_token))

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from paceline.caching.slots import Slot
+from paceline.caching.cache import Claim
+from paceline.caching.conversation import Slot
 from paceline.drafting.chain import Bounds
 from paceline.engine.counters import Counters
 from paceline.engine.output import Output
@@ -27,11 +28,21 @@ _FINISH_REASONS: dict[StopReason, FinishReason] = {
     "context": "length",
     "cancelled": "cancelled",
 }
+_ENDLESS = 2**31 - 1
+# A reply that has more tokens to compute again gets a pass without a draft, which clears them.
+_LONGEST_GAP = 16
+
+
+class Shift(NamedTuple):
+    """When the context is full, `dropped` tokens go from after the first `kept`."""
+
+    kept: int
+    dropped: int
 
 
 class Request:
     """It has tokens that it knows, and a slot that holds the first of them. Each step narrows the
-    gap, and the request is decoding when the gap is one generated token."""
+    gap. Samplers and drafters see all of its tokens, and the slot those that no shift dropped."""
 
     def __init__(
         self,
@@ -42,24 +53,25 @@ class Request:
         sampler: Sampler,
         output: Output,
         bounds: Bounds,
-        reuses_cache: bool,
+        claim: Claim,
         listener: Listener,
         streams: bool,
         reports_progress: bool = False,
-        wanted_slot: int | None = None,
+        shift: Shift | None = None,
         encoder_input: Tokens | None = None,
     ) -> None:
         self.prompt_length = self._length = len(prompt)
-        is_limited = 0 <= max_tokens <= ctx_size - len(prompt)
-        self._end = len(prompt) + max_tokens if is_limited else ctx_size
+        self._ctx_size, self._shift = ctx_size, shift
+        longest = _ENDLESS if shift else ctx_size
+        is_limited = 0 <= max_tokens <= longest - len(prompt)
+        self._end = len(prompt) + max_tokens if is_limited else longest
         self._at_end: StopReason = "limit" if is_limited else "context"
-        self._buffer = np.empty(self._end, np.int32)
+        self._buffer = np.empty(min(self._end, ctx_size), np.int32)
         self._buffer[: len(prompt)] = prompt
         self.encoder_input = encoder_input
         self.sampler = sampler
         self.bounds = bounds
-        self.reuses_cache = reuses_cache
-        self.wanted_slot = wanted_slot
+        self.claim = claim
         self._output = output
         self._listener = listener
         self._streams = streams
@@ -70,7 +82,8 @@ class Request:
         self.stop_reason: StopReason | None = None
         self.error: Exception | None = None
         self.counters = Counters()
-        self._company = 0
+        self._company = self._dropped = 0
+        self._inexact_cells: str | None = None
         self._started: float | None = None
         self._first_token_at = self._last_token_at = 0.0
 
@@ -79,6 +92,33 @@ class Request:
         view = self._buffer[: self._length]
         view.flags.writeable = False
         return view
+
+    @property
+    def context_tokens(self) -> Tokens:
+        return self.in_context(self.tokens)
+
+    @property
+    def context_length(self) -> int:
+        return self._length - self._dropped
+
+    def in_context(self, tokens: Tokens) -> Tokens:
+        """Its tokens, and any that follow, without those that have been dropped."""
+        if not self._dropped or not self._shift:
+            return tokens
+        kept = self._shift.kept
+        return np.concatenate([tokens[:kept], tokens[kept + self._dropped :]])
+
+    @property
+    def room(self) -> int:
+        """The tokens that it may generate before it ends or shifts."""
+        return min(self._end - self._length, self._ctx_size - self.context_length)
+
+    def shift_if_full(self) -> Shift | None:
+        if not self._shift or self.context_length < self._ctx_size:
+            return None
+        self._dropped += self._shift.dropped
+        self.counters.totals["dropped_tokens"] = self._dropped
+        return self._shift
 
     @property
     def remaining(self) -> int:
@@ -95,24 +135,36 @@ class Request:
 
     @property
     def pending(self) -> int:
-        return self._length - self.computed
+        return self.context_length - self.computed
 
     @property
     def is_decoding(self) -> bool:
-        return self.pending == 1 and self._length > self.prompt_length
+        return self._length > self.prompt_length and self.pending <= _LONGEST_GAP
 
     @property
     def is_finished(self) -> bool:
         return self.stop_reason is not None or self.error is not None
 
-    def start(self, slot: Slot) -> None:
+    def start(self, slot: Slot, since: float) -> None:
         """Take a slot: for the first time, or again after having lost one."""
         self.slot, self._last_sequence = slot, slot.sequence
+        self.count_moved(0)
         if self._started is None:
-            self._started = time.perf_counter()
+            self._started = since
             self.counters.totals["cached_tokens"] = self.computed
             self._count_prompt()
-            self._send_progress(self._timing(self._started))
+            self._send_progress(self._timing(time.perf_counter()))
+
+    def count_moved(self, tokens: int) -> None:
+        """After cells that it did not compute have come into its slot."""
+        assert self.slot
+        if self.slot.moved_from is not None:
+            self._inexact_cells = "cells of its context were moved"
+        elif self.slot.is_foreign:
+            self._inexact_cells = "another build computed its cached prompt"
+        if tokens and self._length == self.prompt_length:
+            self.counters.totals.update(cached_tokens=tokens, moved_tokens=tokens)
+            self._count_prompt()
 
     def report_progress(self) -> None:
         """After a pass that has read some of the prompt."""
@@ -137,6 +189,8 @@ class Request:
     def append(self, logits: Logits) -> int:
         """Choose and keep the next token, which may end the reply."""
         token = self.sampler.choose(logits, self.tokens)
+        if self._length == len(self._buffer):
+            self._buffer = np.resize(self._buffer, 2 * self._length)
         self._buffer[self._length] = token
         self._length += 1
         if self._output.reports_sampled_probabilities:
@@ -195,4 +249,4 @@ class Request:
         constraint = self.sampler.constraint
         if constraint and constraint.budget and constraint.budget.was_interrupted:
             return "its thinking was ended from outside"
-        return "a time limit ended it" if self.stop_reason == "time" else None
+        return "a time limit ended it" if self.stop_reason == "time" else self._inexact_cells

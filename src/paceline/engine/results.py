@@ -28,6 +28,10 @@ class Counts:
     """Of a request that was cancelled early, only those that had been read."""
     cached_tokens: int = 0
     """Prompt tokens that did not have to be computed."""
+    moved_tokens: int = 0
+    """Those of the cached ones whose cells came from other positions."""
+    dropped_tokens: int = 0
+    """Tokens that a full context had to leave out."""
     generated_tokens: int = 0
     decode_steps: int = 0
     """Passes of the target that produced tokens."""

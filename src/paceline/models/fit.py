@@ -27,7 +27,9 @@ class Fit:
     cells: int
 
 
-def fit(files: ModelFiles, options: LoadOptions, outputs: int, reserved: int = 0) -> Fit:
+def fit(
+    files: ModelFiles, options: LoadOptions, outputs: int, reserved: int = 0, snapshots: int = 0
+) -> Fit:
     """Settle what the options leave open, with `reserved` bytes kept free for other models."""
     room = int(available_memory() * _USABLE_SHARE) - reserved
     kernels = _choose_kernels(files, options, room)
@@ -38,7 +40,7 @@ def fit(files: ModelFiles, options: LoadOptions, outputs: int, reserved: int = 0
             one is approached in stages."""
             trial = min(cells, 4 * _DEFAULT_CONTEXT)
             while True:
-                use = _simulate(model, options, trial, outputs)
+                use = _simulate(model, options, trial, outputs, snapshots)
                 needed = (use.context + use.compute) * cells // trial
                 needed += _unswappable_weights(use, files, options, kernels, room)
                 if trial == cells or use.context * cells // trial > _HOPELESS * room:
@@ -69,8 +71,10 @@ def _asked_cells(model: Model, options: LoadOptions) -> int | None:
     return None
 
 
-def _simulate(model: Model, options: LoadOptions, cells: int, outputs: int) -> MemoryUse:
-    with closing(Context(model, options, cells, outputs)) as context:
+def _simulate(
+    model: Model, options: LoadOptions, cells: int, outputs: int, snapshots: int
+) -> MemoryUse:
+    with closing(Context(model, options, cells, outputs, snapshots)) as context:
         if not context.can_generate:
             raise ModelError(
                 f"{model.files.paths[0]} is an embedding or diffusion model "

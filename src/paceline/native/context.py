@@ -11,6 +11,7 @@ from paceline.native.arrays import Logits, Tokens
 from paceline.native.kernels import Hook, kernel_library
 from paceline.native.library import bind, llama
 from paceline.native.log import CapturedLog, capture_log
+from paceline.native.memory import Memory
 from paceline.native.model import Model
 from paceline.native.params import context_params
 from paceline.options import LoadOptions
@@ -35,15 +36,19 @@ class MemoryUse(NamedTuple):
 
 
 class Context:
-    """Has at least `cells` cells, and gives up to `outputs` rows of logits in a pass."""
+    """Has at least `cells` cells, and gives up to `outputs` rows of logits in a pass. Recurrent
+    state keeps `snapshots` earlier values, where the architecture can."""
 
-    def __init__(self, model: Model, options: LoadOptions, cells: int, outputs: int) -> None:
+    def __init__(
+        self, model: Model, options: LoadOptions, cells: int, outputs: int, snapshots: int = 0
+    ) -> None:
         self.model = model
         if model.runs_one_sequence:
             options = options.model_copy(update={"parallel": 1, "kv_unified": False})
         if model.scores_every_token:
             outputs = options.step_tokens
-        params = context_params(options, cells, outputs)
+        self.options = options
+        params = context_params(options, cells, outputs, snapshots)
         self._hook = Hook(model.kernels) if model.kernels else None
         if self._hook:
             params.cb_eval, params.cb_eval_user_data = self._hook.callback, self._hook.handle
@@ -57,9 +62,10 @@ class Context:
                 )
             raise ModelError(f"Cannot run {model.files.paths[0]}: {log.reason}.")
 
-        self._memory = llama.llama_get_memory(self._handle)
+        self.memory = Memory(self._handle)
         self.cells: int = llama.llama_n_ctx(self._handle)
         self.sequences: int = llama.llama_n_seq_max(self._handle)
+        self.snapshots: int = llama.llama_n_rs_seq(self._handle)
         self.pass_tokens: int = llama.llama_n_ubatch(self._handle)
         self.pass_outputs: int = params.n_outputs_max
         self._has_run = False
@@ -70,7 +76,7 @@ class Context:
     @property
     def can_generate(self) -> bool:
         """False for embedding and diffusion models, which remember nothing between passes."""
-        return bool(self._memory)
+        return self.memory.exists
 
     @property
     def inexact_reason(self) -> str | None:
@@ -122,24 +128,13 @@ class Context:
             reason = "its context is full" if status == 1 else log.reason
             raise GenerationError(f"The model failed in a pass: {reason}.")
 
-    def remove(self, sequence: int, start: int = 0) -> bool:
-        """Ask the memory to drop a sequence's positions from `start` on."""
-        return bool(llama.llama_memory_seq_rm(self._memory, sequence, start, -1))
-
-    def first_position(self, sequence: int) -> int:
-        """The earliest position that every layer still holds, or -1."""
-        return int(llama.llama_memory_seq_pos_min(self._memory, sequence))
-
-    def clear(self) -> None:
-        llama.llama_memory_clear(self._memory, False)
-
     def warm_up(self) -> None:
         """Touch every weight once, so that the first request does not pay for it."""
         tokens = np.array([self.model.vocabulary.bos or 0], np.int32)
         if self.model.has_encoder:
             self.encode(tokens)
         self.decode([Span(0, 0, tokens, 1)])
-        self.clear()
+        self.memory.clear()
 
     def host_memory(self) -> MemoryUse:
         sizes = (ctypes.c_size_t * 3)()
@@ -151,7 +146,7 @@ class Context:
             llama.llama_free(self._handle)
         if self._hook:
             self._hook.close()
-        self._handle = self._memory = self._hook = None
+        self._handle = self._hook = None
 
 
 class _Batch:

@@ -12,6 +12,7 @@ from paceline.errors import PacelineError
 from paceline.native.library import address_of, llama
 
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")  # fastest first
+ARITHMETIC = 1  # raise it with any change to the bits that they all give; cache files name it
 
 _Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {

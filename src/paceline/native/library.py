@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
 from paceline.native.log import install_log
 
-__all__ = ["address_of", "bind", "llama"]
+__all__ = ["address_of", "bind", "compute_libraries", "llama"]
 
 llama = llama_cpp
 # A lookup in libllama also searches the ggml libraries that it links.
@@ -29,6 +30,12 @@ def address_of(name: str) -> int:
         return ctypes.cast(_handle[name], ctypes.c_void_p).value or 0
     except AttributeError:
         return 0
+
+
+def compute_libraries() -> list[Path]:
+    """The files of the operators that Paceline leaves to ggml."""
+    folder = Path(_handle._name).parent
+    return sorted(path for path in folder.glob("*ggml-cpu*") if path.suffix in (".so", ".dylib"))
 
 
 install_log()

@@ -59,6 +59,7 @@ class Model:
         self.training_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.sliding_window: int = llama.llama_model_n_swa(self.handle)
         self.has_encoder: bool = llama.llama_model_has_encoder(self.handle)
+        self.has_rope: bool = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
         self.has_recurrent_state: bool = llama.llama_model_is_recurrent(
             self.handle
         ) or llama.llama_model_is_hybrid(self.handle)
@@ -68,6 +69,11 @@ class Model:
         """A context remembers one encoded input (and T5 aborts with a unified cache). libllama's
         PLaMo 2 graph writes a sequence's state over another's."""
         return self.has_encoder or self.files.architecture == "plamo2"
+
+    @property
+    def has_indexer(self) -> bool:
+        """Sparse attention keeps more than cells, which sequences can neither share nor move."""
+        return self.metadata(f"{self.files.architecture}.attention.indexer.head_count") is not None
 
     @property
     def scores_every_token(self) -> bool:

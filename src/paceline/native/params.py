@@ -101,13 +101,15 @@ def _fill_override(entry: Any, key: str, value: bool | int | float | str) -> Non
             entry.tag, entry.value.val_str = llama.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
 
 
-def context_params(options: LoadOptions, cells: int, outputs: int) -> Any:
+def context_params(options: LoadOptions, cells: int, outputs: int, snapshots: int) -> Any:
     params = llama.llama_context_default_params()
     # libllama rounds the context up too, but only after it has cut the batch down to it.
     params.n_ctx = -(-cells // 256) * 256
     params.n_batch = params.n_ubatch = min(options.step_tokens, params.n_ctx)
     params.n_outputs_max = min(max(outputs, options.slots), params.n_batch)
     params.n_seq_max = options.slots
+    # Snapshots are safe only in a batch that is one ubatch, and libllama aborts if they fill one.
+    params.n_rs_seq = max(0, min(snapshots, params.n_ubatch - 2)) if options.is_unified else 0
     params.n_threads, params.n_threads_batch = thread_counts(options)
     params.kv_unified = options.kv_unified
     params.type_k = _CACHE_TYPES[options.cache_type_k]

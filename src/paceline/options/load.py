@@ -170,6 +170,45 @@ class LoadOptions(Options):
     swa_full: bool = option(False, "Keep cells that have left a sliding window.")
     kv_offload: bool = option(True, "Keep the cache on the GPU.", "-kvo", negations="-nkvo")
 
+    # Conversations
+    cache_ram: int | None = option(
+        None,
+        "MiB for checkpoints and for conversations that have left their slots; -1 is no limit, and "
+        "0 keeps only checkpoints. If unset, a quarter of free memory, up to 8,192.",
+        "-cram --cache-ram-mib",
+        ge=-1,
+        le=2**20,
+    )
+    cache_idle_slots: bool = option(
+        True, "Store an idle slot's conversation before its cells go to another."
+    )
+    slot_prompt_similarity: float = option(
+        0.1,
+        "The least share of a short prompt that is worth taking from another conversation.",
+        "-sps",
+        variable=False,
+        ge=0,
+        le=1,
+    )
+    ctx_checkpoints: int = option(
+        32,
+        "The most checkpoints that a conversation keeps of recurrent state or a sliding window.",
+        "-ctxcp --swa-checkpoints",
+        ge=0,
+        le=1024,
+    )
+    checkpoint_min_step: int = option(
+        1024,
+        "The fewest tokens between checkpoints in the middle of a prompt.",
+        "-cms",
+        variable="CHECKPOINT_MIN_SPACING_NT",
+        ge=0,
+    )
+    prompt_cache_dir: Path | None = option(
+        None, "A folder in which conversations outlive the process."
+    )
+    prompt_cache_size: int = option(10240, "MiB that it may hold; -1 is no limit.", ge=-1)
+
     # RoPE
     rope_scaling: Literal["none", "linear", "yarn"] | None = option(
         None, "The kind of RoPE scaling; the model's if unset.", variable="ROPE_SCALING_TYPE"
@@ -261,6 +300,13 @@ class LoadOptions(Options):
                 raise ValueError(f"the pattern does not compile ({error})") from None
         return overrides
 
+    @field_validator("prompt_cache_dir", mode="before")
+    @classmethod
+    def _named(cls, folder: Any) -> Any:
+        if folder == "":
+            raise ValueError("it should name a folder")
+        return folder
+
     @field_validator("parallel")
     @classmethod
     def _some_requests(cls, parallel: int) -> int:
@@ -307,6 +353,10 @@ class LoadOptions(Options):
     @property
     def slots(self) -> int:
         return self.parallel if self.parallel > 0 else min(4, self.step_tokens)
+
+    @property
+    def is_unified(self) -> bool:
+        return self.kv_unified or self.slots == 1
 
     @property
     def frequency_scale(self) -> float:

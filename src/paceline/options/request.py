@@ -44,9 +44,35 @@ class RequestOptions(ChatOptions, ConstraintOptions, SamplingOptions):
         False, "Stream a chunk for each token, not for each step.", flag=False
     )
 
-    # How it is computed
-    cache_prompt: bool = option(True, "Reuse what is left in memory of an earlier prompt.")
+    # What is reused
+    cache_prompt: bool = option(True, "Reuse earlier conversations, and store this one.")
+    cache_key: str | None = option(
+        None,
+        "A name for the conversation. Its requests take turns.",
+        "cacheKey",
+        variable=False,
+        min_length=1,
+        max_length=512,
+    )
     id_slot: int = option(-1, "Wait for this slot; -1 takes the best.", flag=False, ge=-1)
+    n_cache_reuse: int = option(
+        0,
+        "After an edit, move unchanged runs of this many tokens or more; 0 is off. Not exact.",
+        "--cache-reuse",
+        variable="CACHE_REUSE",
+        ge=0,
+    )
+    context_shift: bool = option(False, "When the context is full, drop old tokens and go on.")
+    n_keep: int = option(
+        0,
+        "The first tokens, which a shift keeps; -1 is the prompt.",
+        "--keep",
+        variable=False,
+        ge=-1,
+    )
+    n_discard: int = option(0, "The tokens that it drops; 0 is half the rest.", flag=False, ge=0)
+
+    # Speculation
     spec_type: Annotated[Names, AfterValidator(canonical_drafters)] = option(
         ("auto",), "Which of the loaded drafters to use, or none.", flag=False
     )

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import DirectoryPath, model_validator
 
 from paceline.options.base import Names, Options, option
 
@@ -31,6 +31,7 @@ class ServerOptions(Options):
     slots: bool = option(True, "Serve /slots.", variable="ENDPOINT_SLOTS")
     metrics: bool = option(False, "Serve /metrics.", variable="ENDPOINT_METRICS")
     props: bool = option(False, "Accept POST /props.", variable="ENDPOINT_PROPS")
+    slot_save_path: DirectoryPath | None = option(None, "A folder in which clients may save slots.")
 
     max_queue: int = option(64, "Requests that may wait for a slot; more get 503.", ge=0)
     timeout: float = option(3600, "Seconds that a client may stall.", "-to", gt=0, le=1e9)

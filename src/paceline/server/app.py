@@ -13,14 +13,13 @@ from starlette.exceptions import HTTPException
 import paceline
 from paceline.errors import PacelineError
 from paceline.options import RequestOptions
-from paceline.server import anthropic, native, openai, responses, status, text
+from paceline.server import anthropic, caches, native, openai, responses, status, text
 from paceline.server.access import Access
 from paceline.server.errors import HttpError
 from paceline.server.service import Service
 
 _UNSUPPORTED = (
     "/infill",
-    "/slots/{slot}",
     *("/embedding", "/embeddings", "/v1/embeddings"),
     *("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
 )
@@ -69,7 +68,7 @@ def create_app(service: Service, keys: list[str]) -> FastAPI:
         lifespan=lifespan,
     )
     app.state.service = service
-    for module in (native, openai, responses, anthropic, text, status):
+    for module in (native, openai, responses, anthropic, text, status, caches):
         app.include_router(module.router, prefix=prefix)
     app.include_router(_extras(has_page=service.options.ui), prefix=prefix)
     for kind in (HttpError, PacelineError, RequestValidationError, HTTPException, Exception):

@@ -54,8 +54,6 @@ class GenerationBody(Body):
     stream: bool = False
     n: int = Field(1, ge=1)
     n_cmpl: int | None = Field(None, ge=1)
-    n_keep: int = Field(0, ge=-1)
-    n_discard: int = Field(0, ge=0)
     lora: list[Any] = Field([], max_length=0)
     timings_per_token: bool = False
     return_drafters: bool = False

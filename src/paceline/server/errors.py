@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from paceline.errors import (
+    CacheError,
     DeadEndError,
     OptionError,
     PacelineError,
@@ -52,7 +53,7 @@ class HttpError(Exception):
                 )
                 sizes = {"n_prompt_tokens": tokens, "n_ctx": size}
                 return cls(400, message, None, type="exceed_context_size_error", **sizes)
-            case OptionError() | PromptError() | DeadEndError():
+            case OptionError() | PromptError() | DeadEndError() | CacheError():
                 return cls(400, str(error))
             case RequestValidationError():
                 return cls(400, _describe(error.errors()))

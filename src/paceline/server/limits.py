@@ -48,6 +48,8 @@ class JsonRoute(APIRoute):
             if not self.body_field:
                 return await handle(request)
             data = await _read(request)
+            if not data and not self.body_field.field_info.is_required():
+                data = b"{}"
             value = (
                 _parse(data)
                 if len(data) < _PARSED_AT_ONCE

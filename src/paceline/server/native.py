@@ -107,11 +107,13 @@ class _Completion(PromptExchange):
             "stop": True,
             "model": self.model,
             "tokens_predicted": stats.generated_tokens,
-            "tokens_cached": stats.prompt_tokens + max(stats.generated_tokens - 1, 0),
+            "tokens_cached": stats.prompt_tokens
+            + max(stats.generated_tokens - 1, 0)
+            - stats.dropped_tokens,
             "generation_settings": {**settings, "stream": body.stream},
             "prompt": self._texts[index // body.choices],
             "has_new_line": "\n" in reply.text,
-            "truncated": stats.stop_reason == "context",
+            "truncated": stats.stop_reason == "context" or stats.dropped_tokens > 0,
             "stop_type": stats.stop_reason if reply.finish_reason == "stop" else "limit",
             "stopping_word": stats.stopping_word or "",
             **shapes.statistics(reply),

@@ -8,6 +8,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from secrets import token_hex
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -15,6 +16,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from fastapi import Depends
 from fastapi import Request as HttpRequest
 
+from paceline.api.conversations import Conversations
 from paceline.api.info import ModelInfo
 from paceline.api.intake import Messages, Prompt
 from paceline.api.runtime import Runtime
@@ -29,6 +31,8 @@ from paceline.server.metrics import Ledger
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+_MANAGERS = 32
 
 
 class Description(NamedTuple):
@@ -94,6 +98,7 @@ class Service:
         self._users = 0
         self._last_used = time.monotonic()
         self._numbers = itertools.count()
+        self._managers = ThreadPoolExecutor(_MANAGERS)
 
     def load(self) -> None:
         runtime = self._load()
@@ -107,6 +112,7 @@ class Service:
     def close(self) -> None:
         if runtime := self._runtime:
             runtime.close()
+        self._managers.shutdown(wait=False)
 
     @property
     def description(self) -> Description:
@@ -134,6 +140,12 @@ class Service:
         """On a thread, since templates, tokenizers and grammars take their time."""
         async with self._awake() as runtime:
             return await asyncio.to_thread(work, runtime)
+
+    async def manage(self, work: Callable[[Conversations], Result]) -> Result:
+        """On threads of their own: these may wait for a whole reply, and requests must not."""
+        async with self._awake() as runtime:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._managers, work, runtime.conversations)
 
     @contextlib.asynccontextmanager
     async def job(

@@ -48,6 +48,7 @@ def settings(options: RequestOptions, end_tokens: Sequence[int]) -> dict[str, An
     """As llama-server reports them; a ban's bias is null."""
     bans = [(token, -math.inf) for token in end_tokens] if options.ignore_eos else []
     names = [*SamplingOptions.model_fields, "max_tokens", "stop", "grammar", "grammar_lazy"]
+    names += ["n_keep", "n_discard"]
     return {
         **{name: getattr(options, name) for name in names},
         "n_predict": options.max_tokens,

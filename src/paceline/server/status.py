@@ -58,6 +58,7 @@ async def props(service: Served) -> Json:
             "exact": info.exact,
             "inexact_reason": info.inexact_reason,
             "drafters": info.drafters,
+            "rollback": info.rollback,
             "tool_format": dialect.calls.name if dialect.calls else "generic",
         },
     }

@@ -1,0 +1,234 @@
+"""Giving a request a slot that already holds as much of its prompt as can be found anywhere."""
+
+import bisect
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from paceline.caching.checkpoints import add_checkpoint, choose_stops
+from paceline.caching.conversation import Conversation, Move, Saved, Slot, common_prefix
+from paceline.caching.moving import Mover, find_moves
+from paceline.caching.slots import SlotPool
+from paceline.caching.store import Store
+from paceline.errors import CacheError
+from paceline.native.arrays import Tokens
+from paceline.native.context import Context
+
+logger = logging.getLogger(__name__)
+
+_WORTHWHILE = 64  # tokens; fewer are usually just the chat template's opening
+_COPIES_PER_READING = 128  # tokens that are restored in the time that it takes to read one
+_MOST_EDITED = 4  # conversations that are searched for runs to move
+# Drafts use only empty cells, so a cache that has to give way leaves some for them.
+_SPARE_CELLS = 256
+
+
+class Claim(NamedTuple):
+    """What a request asks of the cache."""
+
+    reuses: bool = True
+    key: str | None = None
+    slot: int | None = None
+    shortest_move: int = 0
+    """0 takes only exact cells."""
+    boundaries: Sequence[int] = ()
+    """Where its messages meet, rising."""
+
+
+class _Match(NamedTuple):
+    source: Conversation
+    common: int
+    """The usable tokens that it begins with."""
+    reach: int
+    """How many of those it can be rewound to."""
+    moves: Sequence[Move] = ()
+
+    @property
+    def tokens(self) -> int:
+        return self.reach + sum(move.length for move in self.moves)
+
+
+class PromptCache:
+    def __init__(self, context: Context, slots: SlotPool, store: Store) -> None:
+        self._context = context
+        self._options = context.options
+        self._rollback = slots.rollback
+        self._keeps_checkpoints = (
+            slots.rollback.needs_checkpoints and context.options.ctx_checkpoints
+        )
+        self._mover = Mover(context, slots.rollback)
+        self.slots = slots
+        self.store = store
+
+    def shareable(self, prompt: Tokens, claim: Claim) -> int:
+        """The cells of running requests that the prompt can use too."""
+        if not claim.reuses or not self.slots.can_share:
+            return 0
+        matches = (self._match(slot, prompt, claim) for slot in self.slots.busy)
+        return max((each.reach for each in matches if self._pays(each, prompt)), default=0)
+
+    def follows(self, prompt: Tokens, claim: Claim, slot: Slot, tokens: Tokens) -> bool:
+        """Whether to wait for a slot that is reading `tokens`, and then share their beginning."""
+        common = common_prefix(tokens[:-1], prompt[:-1])
+        least = 1 if common in slot.stops else _WORTHWHILE
+        if not claim.reuses or slot.moves or common - len(slot.tokens) < least:
+            return False
+        self._stop_at(slot, common)
+        return True
+
+    def acquire(self, prompt: Tokens, claim: Claim, free_cells: int) -> Slot:
+        """It holds nothing but a beginning of `prompt`, without the last token, whose logits are
+        needed. `free_cells` are those that running requests leave."""
+        matches = self._matches(prompt, claim, free_cells) if claim.reuses else []
+        slot, match = next(self._placements(matches, prompt, claim))
+        self.slots.idle.remove(slot)
+        slot.key = claim.key if slot.key == claim.key and slot.is_continued_by(prompt) else None
+        slot.is_due_in_ram = slot.is_due_on_disk = False
+        self._mover.begin(slot, match.common, match.moves)
+        if self._keeps_checkpoints:
+            slot.stops = choose_stops(claim.boundaries, slot, self._options.checkpoint_min_step)
+            # Where this prompt parts from another, the next may too.
+            parting = max((each.common for each in matches), default=0)
+            nearest = max([match.reach, *(n for n in slot.stops if n <= parting)])
+            if parting - nearest >= _WORTHWHILE:
+                self._stop_at(slot, parting)
+        self.store.fit_budget()
+        return slot
+
+    def advance(self, slot: Slot, tokens: Tokens) -> int:
+        """Before a pass, do what is due at the slot's `next_pause`. Counts the tokens moved in."""
+        if slot.stops and slot.stops[0] == len(slot.tokens):
+            del slot.stops[0]
+            if self._keeps_checkpoints:
+                state = self._context.memory.save(slot.sequence, partial=True)
+                add_checkpoint(slot, state, self._options.ctx_checkpoints)
+                self.store.fit_budget()
+        return self._mover.advance(slot, tokens)
+
+    def shift(self, slot: Slot, kept: int, dropped: int) -> None:
+        """Take tokens out of the middle."""
+        self._mover.begin(slot, kept, [Move(kept + dropped, kept, len(slot.tokens))])
+
+    def release(self, slot: Slot, claim: Claim, prompt_length: int, *, is_answered: bool) -> None:
+        """Without an answer, the key stays with the conversation as it was."""
+        self._mover.abandon(slot)
+        slot.stops, slot.mark, slot.prompt_length = [], None, prompt_length
+        if claim.key and is_answered:
+            for earlier in self.holding(claim.key):
+                self.slots.empty(earlier)
+            slot.key = claim.key
+        slot.is_due_in_ram = slot.is_due_on_disk = claim.reuses and len(slot.tokens) > 0
+        self.slots.idle.append(slot)
+
+    def holding(self, key: str) -> list[Slot]:
+        return [slot for slot in self.slots.idle if slot.key == key]
+
+    def make_room(self, cells: int) -> None:
+        """Free this many cells, from the ends of the idle slots that have waited longest."""
+        if cells <= self.slots.empty_cells:
+            return
+        cells += min(_SPARE_CELLS, self._context.cells // 16)
+        for slot in self.slots.idle:
+            while len(slot.tokens) and cells > self.slots.empty_cells:
+                if self._options.cache_idle_slots:
+                    self.store.keep(slot)
+                slot.is_due_in_ram = slot.is_due_on_disk = False
+                missing = cells - self.slots.empty_cells
+                self._rollback.rewind(slot, max(0, len(slot.tokens) - missing))
+
+    def replace(self, slot: Slot, saved: Saved) -> None:
+        """Put a conversation into an idle slot, whose own goes to the store."""
+        self.store.keep(slot)
+        self.slots.empty(slot)
+        self.make_room(len(saved.tokens))
+        self.slots.restore(saved, slot)
+
+    def _stop_at(self, slot: Slot, length: int) -> None:
+        if length not in slot.stops:
+            bisect.insort(slot.stops, length)
+
+    def _match(self, source: Conversation, prompt: Tokens, claim: Claim) -> _Match:
+        common = common_prefix(source.tokens, prompt[:-1])
+        if not claim.shortest_move:
+            common = min(common, source.exact_length)
+        return _Match(source, common, self._rollback.reach(source, common))
+
+    def _matches(self, prompt: Tokens, claim: Claim, free_cells: int) -> list[_Match]:
+        """The best first."""
+        busy = self.slots.busy
+
+        def fits(match: _Match) -> bool:
+            source = match.source
+            if not isinstance(source, Slot) or not self.slots.can_share:
+                needed = max(len(source.tokens), len(prompt))
+                return needed <= min(free_cells, self.slots.capacity)
+            shares = [source.shares.get(slot, 0) for slot in busy]
+            shared = match.reach if source in busy else min(match.reach, max(shares, default=0))
+            return len(prompt) - shared <= free_cells
+
+        def gain(match: _Match) -> tuple[float, bool, bool]:
+            source = match.source
+            copying = 0 if isinstance(source, Slot) else len(source.tokens) / _COPIES_PER_READING
+            return match.tokens - copying, not source.is_foreign, _is_next(source, prompt, claim)
+
+        sources = [*reversed(self.slots.idle), *busy, *self.store.conversations()]
+        matches = list(filter(fits, (self._match(each, prompt, claim) for each in sources)))
+        if claim.shortest_move and self._mover.is_possible:
+            matches += self._edits(matches, prompt, claim)
+        return sorted(matches, key=gain, reverse=True)
+
+    def _edits(self, matches: Sequence[_Match], prompt: Tokens, claim: Claim) -> Iterator[_Match]:
+        """The prompt may be an edit of its key's conversation, or of one that begins like it."""
+        own = [m for m in matches if m.source.key in (None, claim.key)]
+        own = [m for m in own if m.source not in self.slots.busy and len(m.source.tokens)]
+        own.sort(key=lambda match: (match.source.key is None, -match.common))
+        for match in own[:_MOST_EDITED]:
+            old, new = match.source.tokens, prompt[:-1]
+            if moves := find_moves(old, new, match.common, claim.shortest_move):
+                yield match._replace(moves=moves)
+
+    def _pays(self, match: _Match, prompt: Tokens) -> bool:
+        least = min(_WORTHWHILE, self._options.slot_prompt_similarity * len(prompt))
+        return match.tokens > 0 and (match.tokens >= least or match.source.is_continued_by(prompt))
+
+    def _placements(
+        self, matches: Sequence[_Match], prompt: Tokens, claim: Claim
+    ) -> Iterator[tuple[Slot, _Match]]:
+        """An idle slot that holds the match's source, for each match in turn that can be had."""
+        choices = [slot for slot in self.slots.idle if claim.slot in (None, slot.sequence)]
+        spare = min(choices, key=lambda slot: len(slot.tokens) > 0)
+        for match in matches:
+            source = match.source
+            is_next = _is_next(source, prompt, claim)
+            stays = source in choices and self._pays(match, prompt) and (is_next or match.moves)
+            if stays or (source is spare and match.tokens):
+                assert isinstance(source, Slot)
+                if not is_next or match.moves:
+                    self.store.keep(source)
+                yield source, match
+            elif self._pays(match, prompt) and self._bring(source, spare):
+                yield spare, match
+        self.store.keep(spare)
+        self.slots.empty(spare)
+        yield spare, _Match(spare, 0, 0)
+
+    def _bring(self, source: Conversation, slot: Slot) -> bool:
+        try:
+            if not isinstance(source, Slot):
+                if not (saved := self.store.fetch(source)):
+                    return False
+                self.replace(slot, saved)
+            elif not self.slots.can_share:
+                self.replace(slot, self.slots.capture(source))
+            else:
+                self.store.keep(slot)
+                self.slots.empty(slot)
+                self.slots.fork(source, slot)
+        except (CacheError, MemoryError) as error:
+            logger.warning("A conversation is read again, as it could not be restored: %r", error)
+            return False
+        return True
+
+
+def _is_next(conversation: Conversation, prompt: Tokens, claim: Claim) -> bool:
+    return conversation.key in (None, claim.key) and conversation.is_continued_by(prompt)

@@ -1,0 +1,75 @@
+"""What a context remembers of its sequences: attention's cells, and recurrent state."""
+
+from ctypes import c_int32, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import CacheError
+from paceline.native.arrays import State
+from paceline.native.library import bind, llama
+from paceline.native.log import CapturedLog
+
+MOST_SEQUENCES = 256
+
+_transfer = (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32)
+_state_size = bind("llama_state_seq_get_size_ext", c_size_t, c_void_p, c_int32, c_uint32)
+_get_state = bind("llama_state_seq_get_data_ext", *_transfer)
+_set_state = bind("llama_state_seq_set_data_ext", *_transfer)
+
+
+class Memory:
+    """A range is of positions, and an `end` of -1 is open. A partial state is the part that cannot
+    be trimmed: recurrent state, and the cells of sliding windows."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._handle = llama.llama_get_memory(context)
+        self.exists = bool(self._handle)
+
+    def remove(self, sequence: int, start: int = 0, end: int = -1) -> bool:
+        """True does not mean that what is left is usable; see `caching.rollback`."""
+        return bool(llama.llama_memory_seq_rm(self._handle, sequence, start, end))
+
+    def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
+        """Let cells of a unified cache belong to `target` too."""
+        llama.llama_memory_seq_cp(self._handle, source, target, start, end)
+
+    def shift(self, sequence: int, start: int, end: int, distance: int) -> None:
+        """Their keys are rotated only in the next pass, so they must not be saved before it."""
+        assert self.can_shift
+        llama.llama_memory_seq_add(self._handle, sequence, start, end, distance)
+
+    @property
+    def can_shift(self) -> bool:
+        return bool(llama.llama_memory_can_shift(self._handle))
+
+    def first_position(self, sequence: int) -> int:
+        """The earliest position that every layer still holds, or -1."""
+        return int(llama.llama_memory_seq_pos_min(self._handle, sequence))
+
+    def length(self, sequence: int) -> int:
+        return int(llama.llama_memory_seq_pos_max(self._handle, sequence)) + 1
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._handle, False)
+
+    def state_bytes(self, sequence: int, *, partial: bool = False) -> int:
+        return int(_state_size(self._context, sequence, partial))
+
+    def save(self, sequence: int, *, partial: bool = False) -> State:
+        state = np.empty(self.state_bytes(sequence, partial=partial), np.uint8)
+        with CapturedLog() as log:
+            if not _get_state(self._context, state.ctypes.data, len(state), sequence, partial):
+                raise CacheError(f"libllama cannot save its state: {log.reason}.")
+        return state
+
+    def load(self, sequence: int, state: State, *, partial: bool = False) -> None:
+        """Replace a sequence's state, or that part of it. A failure leaves the sequence empty."""
+        if not partial:
+            self.remove(sequence)
+        with CapturedLog() as log:
+            read = _set_state(self._context, state.ctypes.data, len(state), sequence, partial)
+        if not read or read != len(state):
+            self.remove(sequence)
+            raise CacheError(f"libllama cannot load the state: {log.reason}.")
