@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,16 @@ from support.tiny_models import words, write_model
 
 FORMAT_1 = Path(__file__).with_name("format-1.paceline")
 FORMAT_1_NAME = "9617476cc5eb43ec-6e9438f5de67186ab86345a6529a26f4.paceline"
+
+
+def test_a_file_holds_nothing_of_the_slots_last_conversation(tiny, tmp_path):
+    secret = text(60, 1)
+    fixed = {"spec_type": "draft-simple", "spec_adaptive": False, "parallel": 1}
+    with LLM(tiny(), spec_draft_model=tiny(noise=0.03), **fixed, **GREEDY) as llm:
+        assert llm.generate(secret).stats.draft_tokens > 0
+        llm.generate(text(60, 2), max_tokens=1)
+        llm.save_slot(0, tmp_path / "slot")
+    assert struct.pack("<8i", *secret[9:17]) not in (tmp_path / "slot").read_bytes()
 
 
 @pytest.mark.parametrize("kind", KINDS)

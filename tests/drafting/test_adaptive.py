@@ -1,6 +1,7 @@
 """The controller on a simulated machine, whose clock only the simulation advances."""
 
 import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -29,6 +30,7 @@ class Request:
     prompt_length: int
     length: int
     spare: int  # tokens that its limit allows beyond its end
+    pending: int = 1
     sampler: object = field(
         default_factory=lambda: SimpleNamespace(is_greedy=True, constraint=None)
     )
@@ -76,12 +78,14 @@ class Simulated(Drafter):
 
 
 class Machine:
-    def __init__(self, pass_cost, *drafters):
+    def __init__(self, pass_cost, *drafters, lockstep=False, replays=False):
         self.pass_cost, self.now, self.random = pass_cost, 0.0, np.random.default_rng(0)
         for drafter in drafters:
             drafter.machine = self
         self.bounds = Bounds(frozenset(drafter.name for drafter in drafters), 16, 0, 0)
-        self.speculator = Speculator(drafters, AdaptiveController(), VOCABULARY, lambda: self.now)
+        self.lockstep, self.replays = lockstep, replays
+        controller = AdaptiveController(lockstep=lockstep, replays=replays)
+        self.speculator = Speculator(drafters, controller, VOCABULARY, lambda: self.now)
         self.drafted, self.pauses = [], []
 
     def spend(self, cost):
@@ -101,19 +105,25 @@ class Machine:
         return (tokens - 1) * self.pass_cost(requests) / (self.now - started)
 
     def step(self, running):
-        chains = [Chain(each, self.bounds, min(16, each.unwritten - 1)) for each in running]
+        chains = [
+            Chain(each, self.bounds, min(16, each.unwritten - 1), each.pending) for each in running
+        ]
         began = self.now
-        self.speculator.draft(chains, len(chains), room=500)
+        self.speculator.draft(chains, sum(each.pending for each in running), room=500)
         started, generated = self.now, 0
         self.pauses.append(started - began)
         self.drafted += [len(chain.links) for chain in chains]
-        self.spend(self.pass_cost(sum(1 + len(chain.links) for chain in chains)))
+        spans = Counter(chain.pending + len(chain.links) for chain in chains)
+        sizes = [length * count for length, count in spans.items()]
+        self.spend(sum(map(self.pass_cost, sizes if self.lockstep else [sum(sizes)])))
         for chain in chains:
             request = chain.request
             truth = request.text[request.length :].tolist()
             rights = [link.token == truth[i] for i, link in enumerate(chain.links)]
             accepted = [*rights, False].index(False)
             request.length += accepted + 1
+            is_replayed = self.replays and accepted < len(chain.links)
+            request.pending = request.pending + accepted + 1 if is_replayed else 1
             generated += accepted + 1
             self.speculator.observe(
                 chain, Verdict(chain.tokens, None, accepted), truth[: accepted + 1]
@@ -165,6 +175,25 @@ def test_a_least_length_does_not_keep_it_from_starting(requests):
     machine.bounds = machine.bounds._replace(n_min=3)
     assert machine.speedup(requests) > 2
     assert not {1, 2} & set(machine.drafted)
+
+
+@pytest.mark.parametrize("requests", [1, 4])
+@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize("accuracy", [0, 0.3, 0.6, 0.9])
+@pytest.mark.parametrize("pass_cost", [memory_bound, compute_bound])
+def test_recurrent_state_never_makes_drafting_a_loss(pass_cost, accuracy, replays, requests):
+    machine = Machine(pass_cost, Simulated("a", accuracy), lockstep=True, replays=replays)
+    pays = pass_cost is memory_bound and accuracy == 0.9 and (requests == 1 or not replays)
+    assert machine.speedup(requests) > (1.5 if pays else 0.95)
+
+
+def test_the_cost_of_replays_shortens_drafts():
+    lengths = []
+    for replays in (False, True):
+        machine = Machine(lambda n: 0.8 + 0.2 * n, Simulated("a", 0.7), replays=replays)
+        machine.speedup(tokens=1000)
+        lengths.append(np.mean(machine.drafted))
+    assert lengths[0] > lengths[1] + 0.5 > 0.5
 
 
 def test_drafts_shrink_as_concurrency_grows():

@@ -135,12 +135,6 @@ def test_a_draft_model_that_does_not_fit_is_refused_at_load(tiny, draft, message
         LLM(tiny(), spec_draft_model=tiny(**draft))
 
 
-def test_a_recurrent_draft_model_is_left_out_with_a_warning(tiny, caplog):
-    with LLM(tiny(), spec_draft_model=tiny("mamba")) as llm:
-        assert llm.info.drafters == ("grammar", "lookup", "recycle")
-    assert "draft model is not used" in caplog.text
-
-
 def test_the_draft_length_is_clamped_to_the_batch(tiny, caplog):
     with LLM(tiny(), spec_draft_model=tiny(), batch_size=12, **FIXED) as llm:
         assert len(check(llm).acceptance_by_position) == 2

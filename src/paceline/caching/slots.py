@@ -6,16 +6,18 @@ from typing import Protocol
 from paceline.caching.conversation import Saved, Slot
 from paceline.caching.rollback import Rollback
 from paceline.errors import CacheError
-from paceline.native.arrays import State
+from paceline.native.arrays import State, Tokens
 from paceline.native.context import Context
 
 
 class Drafters(Protocol):
     """Those whose state goes wherever a conversation does."""
 
-    def export_states(self, sequence: int) -> Mapping[str, State]: ...
+    def export_states(self, sequence: int, tokens: Tokens) -> Mapping[str, State]: ...
 
     def import_states(self, sequence: int, states: Mapping[str, State]) -> None: ...
+
+    def copy_states(self, source: int, target: int, tokens: Tokens) -> None: ...
 
 
 def shared_cells(slots: Sequence[Slot]) -> int:
@@ -70,10 +72,10 @@ class SlotPool:
             # rollback that is still pending.
             state = self._memory.save(source.sequence, partial=True)
             self._load(slot, state, partial=True)
-        self._drafters.import_states(slot.sequence, self._drafters.export_states(source.sequence))
+        self._drafters.copy_states(source.sequence, slot.sequence, source.tokens)
 
     def capture(self, slot: Slot) -> Saved:
-        drafters = self._drafters.export_states(slot.sequence)
+        drafters = self._drafters.export_states(slot.sequence, slot.tokens)
         saved = Saved(state=self._memory.save(slot.sequence), drafters=drafters)
         saved.copy_from(slot)
         return saved

@@ -83,9 +83,14 @@ class Drafter(ABC):
     def catch_up(self, request: DraftRequest, tokens: int) -> None:  # noqa: B027
         """Read this much of the backlog."""
 
-    def export_state(self, sequence: int) -> bytes | None:
-        """What it has read of a slot's conversation, to be stored or copied with that."""
+    def export_state(self, sequence: int, tokens: Tokens) -> bytes | None:
+        """What it has read of these tokens, which a slot holds, to be stored with them."""
         return None
 
     def import_state(self, sequence: int, state: bytes) -> None:  # noqa: B027
         """Take up what a drafter of its name exported, perhaps in another process."""
+
+    def copy_state(self, source: int, target: int, tokens: Tokens) -> None:
+        """Follow a slot that now begins as a copy of another, which holds these tokens."""
+        if state := self.export_state(source, tokens):
+            self.import_state(target, state)

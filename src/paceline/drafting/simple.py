@@ -108,8 +108,12 @@ class DraftModel(Drafter):
             self._rollback.rewind(view, common_prefix(view.tokens, shown))
             view.mark = None
 
-    def export_state(self, sequence: int) -> bytes | None:
+    def export_state(self, sequence: int, tokens: Tokens) -> bytes | None:
         view = self._views[sequence]
+        # It may not have read this conversation yet, and still hold the slot's last.
+        shown = self._shown(view, tokens)
+        if (common := common_prefix(view.tokens, shown)) < len(shown):
+            self._rollback.rewind(view, common)
         if not len(view.tokens):
             return None
         header = _STATE_HEADER.pack(self._fingerprint, view.skipped, len(view.tokens))

@@ -17,7 +17,7 @@ from paceline.drafting.calibration import Ballot, Calibration
 from paceline.drafting.chain import Chain
 from paceline.drafting.controller import Controller
 from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
-from paceline.native.arrays import State
+from paceline.native.arrays import State, Tokens
 
 logger = logging.getLogger(__name__)
 
@@ -66,11 +66,11 @@ class Speculator:
         self._controller.release(request)
         self._for_each(lambda _, drafter: drafter.release(request))
 
-    def export_states(self, sequence: int) -> dict[str, State]:
+    def export_states(self, sequence: int, tokens: Tokens) -> dict[str, State]:
         states = {}
 
         def export(name: str, drafter: Drafter) -> None:
-            if state := drafter.export_state(sequence):
+            if state := drafter.export_state(sequence, tokens):
                 states[name] = np.frombuffer(state, np.uint8)
 
         self._for_each(export)
@@ -82,6 +82,9 @@ class Speculator:
                 drafter.import_state(sequence, states[name].tobytes())
 
         self._for_each(restore)
+
+    def copy_states(self, source: int, target: int, tokens: Tokens) -> None:
+        self._for_each(lambda _, drafter: drafter.copy_state(source, target, tokens))
 
     def _catch_up(self, name: str, drafter: Drafter, chains: Sequence[Chain]) -> None:
         for chain in chains:
