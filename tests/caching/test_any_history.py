@@ -75,6 +75,7 @@ class Use(RuleBasedStateMachine):
             spec_draft_model=self.tiny(self.kind, noise=0.03),
             ctx_size=CONTEXT,
             checkpoint_min_step=16,
+            spec_draft_n_max=3 + 4 * (self.slots == 2),
             prompt_cache_dir=self.folder,
             **options,
         )

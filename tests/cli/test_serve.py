@@ -71,9 +71,9 @@ def test_all_refusals_come_at_once_with_what_to_use(monkeypatch):
 
 
 def test_a_flag_beats_a_variable_that_would_be_refused(monkeypatch):
-    monkeypatch.setenv("LLAMA_ARG_CONTEXT_SHIFT", "1")
-    assert sort_out(["--no-context-shift"], OWN) == ([], [])
-    with pytest.raises(click.UsageError, match="LLAMA_ARG_CONTEXT_SHIFT"):
+    monkeypatch.setenv("LLAMA_ARG_UI_MCP_PROXY", "1")
+    assert sort_out(["--no-ui-mcp-proxy"], OWN) == ([], [])
+    with pytest.raises(click.UsageError, match="LLAMA_ARG_UI_MCP_PROXY"):
         sort_out([], OWN)
 
 
@@ -82,7 +82,7 @@ def test_gpu_shares_may_have_slashes():
 
 
 def test_a_value_is_never_taken_for_a_flag():
-    words = ["-r", "--draft", "--keep", "-1", "-fa", "--no-context-shift", "-c", "8"]
+    words = ["-r", "--draft", "--prio", "-1", "-fa", "--no-ui-mcp-proxy", "-c", "8"]
     own, warnings = sort_out(words, OWN)
     assert own == ["-r", "--draft", "-fa", "on", "-c", "8"]
     assert len(warnings) == 1
@@ -116,7 +116,7 @@ def test_a_llama_server_command_line_moves_over(tiny, tmp_path):
     variables = {"LLAMA_ARG_ALIAS": "mine", "LLAMA_ARG_CTX_SIZE": "256", "LLAMA_API_KEY": "k"}
     with started("-m", tiny(), *flags.split(), **variables) as (process, client, log):
         assert "Ignoring --spec-ngram-mod-n-match" in log
-        assert "Ignoring --cache-reuse" in log
+        assert "--cache-reuse" not in log
         assert client.get("/props").status_code == 401
         client.headers["x-api-key"] = "k"
         assert client.get("/slots").json()[1]["n_ctx"] == 512

@@ -190,7 +190,8 @@ def test_recurrent_state_never_makes_drafting_a_loss(pass_cost, accuracy, replay
 def test_the_cost_of_replays_shortens_drafts():
     lengths = []
     for replays in (False, True):
-        machine = Machine(lambda n: 0.8 + 0.2 * n, Simulated("a", 0.7), replays=replays)
+        drafter = Simulated("a", 0.7)
+        machine = Machine(lambda n: 0.8 + 0.2 * n, drafter, lockstep=True, replays=replays)
         machine.speedup(tokens=1000)
         lengths.append(np.mean(machine.drafted))
     assert lengths[0] > lengths[1] + 0.5 > 0.5

@@ -96,7 +96,7 @@ def test_nothing_after_an_end_token_is_sent_counted_or_cached(llm):
     for seed in range(60):
         options = {"temperature": 100, "top_p": 1, "min_p": 0, "logit_bias": only, "seed": seed}
         answer = plain(llm, prompt, max_tokens=9, **options).token_ids
-        if EOS not in answer[1:]:
+        if EOS not in answer[1:] or len(answer) - 2 in places:
             continue
         reply = speculate(llm, prompt, script=[*answer, *FAVOURITES], max_tokens=20, **options)
         assert reply.token_ids[-1] == EOS

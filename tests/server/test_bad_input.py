@@ -139,8 +139,9 @@ def test_no_number_breaks_a_sampler(served, fields):
     assert served.http.post("/completion", json=body).status_code in (200, 400)
 
 
-def test_schemathesis_finds_no_server_error(tiny):
-    with serving(tiny(context_length=256), metrics=True, props=True) as server:
+def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+    everything = {"metrics": True, "props": True, "slot_save_path": tmp_path}
+    with serving(tiny(context_length=256), prompt_cache_dir=tmp_path, **everything) as server:
         document = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
         statuses = []
         for operation in (result.ok() for result in document.get_all_operations()):

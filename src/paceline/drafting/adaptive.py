@@ -112,7 +112,8 @@ class AdaptiveController(Controller):
         if curve is None or is_held:
             return False
         self._requests = len(chains)
-        bold = max(self._boldest * 2 + 2, sum(chain.bounds.n_min for chain in chains))
+        fewest = sum(max(chain.bounds.n_min, self._lockstep) for chain in chains)
+        bold = max(self._boldest * 2 + 2, fewest)
         most = min(room, sum(chain.limit for chain in chains), bold)
         seconds = curve.seconds(len(chains), required + most)
         self._plain_seconds = float(seconds[0])
