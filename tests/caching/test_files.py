@@ -21,13 +21,67 @@ from paceline import (
     clear_conversations,
     list_conversations,
 )
-from paceline.caching import file, origin
+from paceline.caching import disk, file, origin
+from paceline.engine.compute_thread import compute_thread
+from support import tiny_layouts
 from support.caching import GREEDY, KINDS, logprobs, passes, text
 from support.serving import eventually
 from support.tiny_models import words, write_model
 
 FORMAT_1 = Path(__file__).with_name("format-1.paceline")
 FORMAT_1_NAME = "9617476cc5eb43ec-6e9438f5de67186ab86345a6529a26f4.paceline"
+
+
+def test_a_file_that_is_replaced_after_the_search_is_not_used(tiny, cold, tmp_path, monkeypatch):
+    for seed in (0, 1):
+        with LLM(tiny(), prompt_cache_dir=tmp_path / str(seed)) as llm:
+            llm.generate(text(100, seed), cache_key="k", **GREEDY)
+    ((ours,), (theirs,)) = (list((tmp_path / name).iterdir()) for name in "01")
+    monkeypatch.setattr(disk, "read_file", lambda path, origin: file.read_file(theirs, origin))
+    with LLM(tiny(), prompt_cache_dir=ours.parent) as llm:
+        assert cold.check("llama", llm, text(100)).cached_tokens == 0
+
+
+def test_a_file_names_the_model_that_was_loaded_and_not_its_successor(tmp_path):
+    model = write_model(tmp_path / "model.gguf")
+    with LLM(model, parallel=1) as llm:
+        llm.generate(text(20), **GREEDY)
+        write_model(tmp_path / "new.gguf", seed=1).replace(model)
+        llm.save_slot(0, tmp_path / "slot")
+    with LLM(model) as llm, pytest.raises(CacheError, match="another model"):
+        llm.restore_slot(0, tmp_path / "slot")
+
+
+def test_short_and_long_rope_factors_do_not_mix(tmp_path, monkeypatch):
+    def with_factors(sizes):
+        keys, shapes = tiny_layouts.phi3(sizes)
+        factors = tiny_layouts.norms(sizes.head // 2, "rope_factors_long", "rope_factors_short")
+        return tiny_layouts.Layout(
+            keys | {"rope.scaling.original_context_length": 512}, shapes | factors
+        )
+
+    monkeypatch.setitem(tiny_layouts.LAYOUTS, "phi3", with_factors)
+    model, cached = write_model(tmp_path / "phi3.gguf", "phi3"), []
+    for ctx_size in (256, 512, 1024, 2048):
+        with LLM(model, ctx_size=ctx_size, prompt_cache_dir=tmp_path / "cache") as llm:
+            cached.append(llm.generate(text(100), **GREEDY).stats.cached_tokens)
+    assert cached == [0, 99, 0, 99]
+
+
+def test_discarding_leaves_nothing_of_a_cut_or_a_cancelled_conversation(tiny, tmp_path):
+    with LLM(tiny(), prompt_cache_dir=tmp_path, ctx_size=512, ubatch_size=16, **GREEDY) as llm:
+        llm.generate(text(300), cache_key="cut")
+        llm.generate(text(250, 1))
+        assert llm.discard_conversation("cut")
+        assert llm.generate(text(300), max_tokens=0).stats.cached_tokens <= 1
+
+        def cancel_after_a_step():
+            stream = llm.stream(text(400, 2), cache_key="cancelled")
+            compute_thread.post(lambda: compute_thread.post(stream.cancel))
+            return stream
+
+        assert 0 < compute_thread.call(cancel_after_a_step).result().stats.prompt_tokens < 400
+    assert {each.tokens for each in list_conversations(tmp_path)} == {255, 300}
 
 
 def test_a_file_holds_nothing_of_the_slots_last_conversation(tiny, tmp_path):
@@ -267,7 +321,7 @@ def test_a_kill_in_mid_save_leaves_the_earlier_file(tiny, cold, tmp_path):
 def test_format_1_opens_whole(tiny, cold, tmp_path, monkeypatch, caplog):
     """It holds `text(24)` and two tokens of the reply. Never write it anew."""
     # The models' last bits may depend on the machine, so here their names stand for them.
-    monkeypatch.setattr(origin, "digest", lambda paths: paths[0].stem)
+    monkeypatch.setattr(origin, "digest", lambda files: Path(files[0].name).stem)
     (tmp_path / FORMAT_1_NAME).write_bytes(FORMAT_1.read_bytes())
     assert [(each.key, each.tokens) for each in list_conversations(tmp_path)] == [("fixture", 26)]
 
@@ -284,4 +338,5 @@ def test_format_1_opens_whole(tiny, cold, tmp_path, monkeypatch, caplog):
 
 def test_a_models_digest_is_the_same_in_every_version(tmp_path):
     (tmp_path / "model").write_bytes(b"GGUF" * 1000)
-    assert origin.digest([tmp_path / "model"]) == "81ba2a58e03840b677103c375c855b80"
+    with (tmp_path / "model").open("rb") as model:
+        assert origin.digest([model]) == "81ba2a58e03840b677103c375c855b80"

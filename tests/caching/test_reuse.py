@@ -8,7 +8,7 @@ import pytest
 from paceline import LLM, CacheError, GenerationError, OptionError
 from paceline.native.context import Context
 from support.caching import GREEDY, KINDS, UNTRIMMABLE, passes, text, tokens_in
-from support.scripted import outcome, together
+from support.scripted import outcome, plain, together
 from support.templates import QWEN, template_path
 from support.tiny_models import VOCABULARY_SIZE, words
 
@@ -192,6 +192,33 @@ def test_a_drafter_starts_afresh_with_each_request(tiny, kind):
     with LLM(tiny(kind), **options) as fresh, LLM(tiny(kind), **options) as used:
         used.generate(text(600), max_tokens=200)
         assert [drafting(used) for _ in range(5)] == [drafting(fresh)] * 5
+
+
+@pytest.mark.parametrize(("window", "ctx_size"), [(2048, 2048), (512, 1024), (128, 2048)])
+def test_wide_windows_share_an_opening_within_their_cells(tiny, window, ctx_size):
+    opening = text(700)
+    requests = [([*opening, *words(20, seed)], {"max_tokens": 40}) for seed in range(1, 9)]
+    with LLM(tiny("gemma3", sliding_window=window), ctx_size=ctx_size, **GREEDY) as llm:
+        replies = [llm.generate(prompt, **options) for prompt, options in requests[:4]]
+        replies += [stream.result() for stream in together(llm, requests[4:])]
+        for (prompt, options), reply in zip(requests, replies, strict=True):
+            assert outcome(reply) == outcome(plain(llm, prompt, **options))
+    assert min(reply.stats.cached_tokens for reply in replies[1:]) >= 700
+
+
+def test_a_request_without_the_cache_leaves_its_keys_conversation_alone(tiny):
+    with LLM(tiny(), parallel=2, cache_key="k", **GREEDY) as llm:
+        llm.generate(text(100))
+        llm.generate(text(100, 1), cache_prompt=False)
+        assert llm.generate(text(100)).stats.cached_tokens == 99
+
+
+@pytest.mark.parametrize("kind", UNTRIMMABLE)
+def test_a_shifted_request_that_had_to_give_way_runs_to_its_end(tiny, kind):
+    options = {"temperature": 0, "context_shift": True, "max_tokens": 400}
+    with LLM(tiny(kind), ctx_size=512, kv_unified_per_slot=300, parallel=2, **options) as llm:
+        streams = together(llm, [(text(140, 1), {}), (text(290, 2), {})])
+        assert [len(stream.result().token_ids) for stream in streams] == [400, 400]
 
 
 def test_requests_with_one_key_take_turns(tiny):

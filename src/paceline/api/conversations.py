@@ -74,7 +74,8 @@ class Conversations:
 
     @cached_property
     def _origin(self) -> Origin:
-        return Origin.of(self._context)
+        with self._kept_open():
+            return Origin.of(self._context)
 
     def _slot(self, index: int) -> Slot:
         slots = self._cache.slots.all

@@ -41,6 +41,7 @@ class _Match(NamedTuple):
     """The usable tokens that it begins with."""
     reach: int
     """How many of those it can be rewound to."""
+    reach_of_copy: int
     moves: Sequence[Move] = ()
 
     @property
@@ -83,13 +84,15 @@ class PromptCache:
         slot, match = next(self._placements(matches, prompt, claim))
         self.slots.idle.remove(slot)
         slot.key = claim.key if slot.key == claim.key and slot.is_continued_by(prompt) else None
-        slot.is_due_in_ram = slot.is_due_on_disk = False
+        slot.last_key, slot.is_due_in_ram, slot.is_due_on_disk = claim.key, False, False
         self._mover.begin(slot, match.common, match.moves)
         if self._keeps_checkpoints:
-            slot.stops = choose_stops(claim.boundaries, slot, self._options.checkpoint_min_step)
+            # A request that resumes after a shift is shorter than its prompt was.
+            boundaries = [each for each in claim.boundaries if each < len(prompt)]
+            slot.stops = choose_stops(boundaries, slot, self._options.checkpoint_min_step)
             # Where this prompt parts from another, the next may too.
             parting = max((each.common for each in matches), default=0)
-            nearest = max([match.reach, *(n for n in slot.stops if n <= parting)])
+            nearest = max([match.reach_of_copy, *(n for n in slot.stops if n <= parting)])
             if parting - nearest >= _WORTHWHILE:
                 self._stop_at(slot, parting)
         self.store.fit_budget()
@@ -113,11 +116,13 @@ class PromptCache:
         """Without an answer, the key stays with the conversation as it was."""
         self._mover.abandon(slot)
         slot.stops, slot.mark, slot.prompt_length = [], None, prompt_length
-        if claim.key and is_answered:
+        if claim.key and claim.reuses and is_answered:
             for earlier in self.holding(claim.key):
                 self.slots.empty(earlier)
             slot.key = claim.key
-        slot.is_due_in_ram = slot.is_due_on_disk = claim.reuses and len(slot.tokens) > 0
+        # Stored without its key, it could not be discarded.
+        is_kept = claim.reuses and len(slot.tokens) > 0 and slot.key == claim.key
+        slot.is_due_in_ram = slot.is_due_on_disk = is_kept
         self.slots.idle.append(slot)
 
     def holding(self, key: str) -> list[Slot]:
@@ -151,7 +156,13 @@ class PromptCache:
         common = common_prefix(source.tokens, prompt[:-1])
         if not claim.shortest_move:
             common = min(common, source.exact_length)
-        return _Match(source, common, self._rollback.reach(source, common))
+        copied = self._rollback.reach_of_copy(source, common)
+        can_stay = source in self._choices(claim)
+        reach = self._rollback.reach(source, common) if can_stay else copied
+        return _Match(source, common, reach, copied)
+
+    def _choices(self, claim: Claim) -> list[Slot]:
+        return [slot for slot in self.slots.idle if claim.slot in (None, slot.sequence)]
 
     def _matches(self, prompt: Tokens, claim: Claim, free_cells: int) -> list[_Match]:
         """The best first."""
@@ -195,12 +206,13 @@ class PromptCache:
         self, matches: Sequence[_Match], prompt: Tokens, claim: Claim
     ) -> Iterator[tuple[Slot, _Match]]:
         """An idle slot that holds the match's source, for each match in turn that can be had."""
-        choices = [slot for slot in self.slots.idle if claim.slot in (None, slot.sequence)]
+        choices = self._choices(claim)
         spare = min(choices, key=lambda slot: len(slot.tokens) > 0)
         for match in matches:
             source = match.source
             is_next = _is_next(source, prompt, claim)
-            stays = source in choices and self._pays(match, prompt) and (is_next or match.moves)
+            is_best_here = is_next or match.moves or match.reach > match.reach_of_copy
+            stays = source in choices and self._pays(match, prompt) and is_best_here
             if stays or (source is spare and match.tokens):
                 assert isinstance(source, Slot)
                 if not is_next or match.moves:
@@ -210,7 +222,7 @@ class PromptCache:
                 yield spare, match
         self.store.keep(spare)
         self.slots.empty(spare)
-        yield spare, _Match(spare, 0, 0)
+        yield spare, _Match(spare, 0, 0, 0)
 
     def _bring(self, source: Conversation, slot: Slot) -> bool:
         try:

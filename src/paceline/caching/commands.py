@@ -22,7 +22,7 @@ def save_key(cache: PromptCache, key: str) -> int:
 
 
 def discard_key(cache: PromptCache, key: str) -> bool:
-    slots = cache.holding(key)
+    slots = [slot for slot in cache.slots.idle if slot.last_key == key]
     for slot in slots:
         cache.slots.empty(slot)
     return bool(cache.store.remove(lambda stored: stored.key == key) or slots)

@@ -73,6 +73,8 @@ class Slot(Conversation):
     """A sequence of a context. Its tokens are exactly those whose state is in the memory."""
 
     sequence: int
+    last_key: str | None = None
+    """Its latest request's, also where it holds too little of that conversation to have `key`."""
     mark: tuple[int, State] | None = None
     """A checkpoint from just before the latest draft."""
     shares: dict["Slot", int] = field(default_factory=dict)

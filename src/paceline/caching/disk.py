@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from paceline.caching.conversation import Conversation, Saved
@@ -44,11 +45,14 @@ class DiskTier:
         return [*([unwritten] if unwritten else []), *self._filed()]
 
     def read(self, filed: Filed) -> Saved | None:
-        """None, with a warning, for a file that turns out to be damaged."""
+        """None, with a warning, for a file that turns out to be damaged. None too for one that
+        somebody has replaced since it was listed."""
         try:
             saved = read_file(filed.path, self._origin)
         except CacheError as error:
             self._refuse(filed.path, error)
+            return None
+        if not np.array_equal(saved.tokens, filed.tokens) or saved.moved_from != filed.moved_from:
             return None
         with contextlib.suppress(OSError):
             os.utime(filed.path)

@@ -4,8 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 from pydantic import BaseModel
@@ -37,9 +36,11 @@ class Origin(BaseModel, defer_build=True):
     def of(cls, context: Context) -> "Origin":
         model, options = context.model, context.options
         kernels = f"paceline {ARITHMETIC}" if model.kernels else "stock"
+        with contextlib.ExitStack() as files:
+            build = digest([files.enter_context(each.open("rb")) for each in compute_libraries()])
         return cls(
             model_name=os.fsencode(model.files.paths[0].name).decode(errors="replace"),
-            model=digest(model.files.paths),
+            model=digest(model.open_files),
             adapters=[],
             layout={
                 "state_version": _STATE_VERSION,
@@ -47,9 +48,10 @@ class Origin(BaseModel, defer_build=True):
                 "flash_attn": options.flash_attn != "off",
                 "rope_freq_scale": options.frequency_scale,
                 **options.model_dump(mode="json", include=_SHAPING_OPTIONS),
+                **_long_rope(context),
             },
             kernels="gpu" if model.on_gpu else kernels,
-            build=f"llama-cpp-python {llama.__version__} {digest(compute_libraries())}",
+            build=f"llama-cpp-python {llama.__version__} {build}",
         )
 
     @property
@@ -73,19 +75,28 @@ class Origin(BaseModel, defer_build=True):
         return (self.kernels, self.build) == (other.kernels, other.build)
 
 
-def digest(paths: Sequence[Path]) -> str:
-    """Of the files' whole contents. It is remembered for as long as they stay unchanged."""
-    stats = [(os.fspath(path.resolve()), path.stat()) for path in paths]
-    versions = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
+def _long_rope(context: Context) -> dict[str, bool]:
+    """libllama picks a model's short or long RoPE factors by the size of the context."""
+    model = context.model
+    if not any(tensor.name.startswith("rope_factors_long") for tensor in model.files.tensors):
+        return {}
+    original = model.metadata(f"{model.files.architecture}.rope.scaling.original_context_length")
+    cells = context.cells // (1 if context.options.is_unified else context.sequences)
+    return {"long_rope": cells > int(original or model.training_context)}
+
+
+def digest(files: Sequence[BinaryIO]) -> str:
+    """Of their whole contents. It is remembered for as long as they stay unchanged."""
+    stats = [os.fstat(file.fileno()) for file in files]
+    versions = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
     memo = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(json.dumps(versions).encode())
     with contextlib.suppress(OSError, ValueError):
         if len(known := memo.read_text()) == 32:
             return known
     hasher = xxhash.xxh3_128()
-    for path in paths:
-        with path.open("rb") as file:
-            while chunk := file.read(_READ_BYTES):
-                hasher.update(chunk)
+    for file, stat in zip(files, stats, strict=True):
+        for offset in range(0, stat.st_size, _READ_BYTES):
+            hasher.update(os.pread(file.fileno(), _READ_BYTES, offset))
     with contextlib.suppress(OSError):  # a full or read-only cache only costs time
         memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_text(hasher.hexdigest())

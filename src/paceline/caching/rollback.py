@@ -51,11 +51,18 @@ class Rollback:
         self.rewind(slot, length)
 
     def reach(self, conversation: Conversation, length: int) -> int:
-        """What `rewind` would leave of it, or of a copy."""
+        """What `rewind` would leave of it."""
         held = len(conversation.tokens)
         if length >= held or self._can_trim(conversation, length):
             return min(length, held)
         return max((n for n in conversation.checkpoint_lengths if n <= length), default=0)
+
+    def reach_of_copy(self, conversation: Conversation, length: int) -> int:
+        """A slot may be able to go back further than its copy can."""
+        if isinstance(conversation, Slot):
+            tokens, checkpoints = conversation.tokens, conversation.checkpoints
+            conversation = Conversation(tokens=tokens, checkpoints=checkpoints)
+        return self.reach(conversation, length)
 
     def rewind(self, slot: Slot, length: int) -> None:
         """Keep at most `length` tokens."""

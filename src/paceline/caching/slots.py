@@ -38,7 +38,10 @@ class SlotPool:
         self.all = [Slot(sequence=sequence) for sequence in range(context.sequences)]
         self.idle = list(self.all)
         """The least recently used first."""
-        self.can_share = context.options.is_unified and not context.model.has_indexer
+        # Each slot has a window's cells to itself, so there must be room for all of those.
+        windows = context.model.sliding_window * context.sequences
+        has_room = not windows or windows + context.pass_tokens <= context.cells
+        self.can_share = context.options.is_unified and not context.model.has_indexer and has_room
         self.capacity = context.cells // (1 if context.options.is_unified else context.sequences)
         """The most tokens that one slot can hold."""
 
@@ -58,7 +61,7 @@ class SlotPool:
 
     def empty(self, slot: Slot) -> None:
         self.rollback.recover(slot, 0)
-        slot.key, slot.prompt_length = None, 0
+        slot.key, slot.last_key, slot.prompt_length = None, None, 0
         slot.is_due_in_ram = slot.is_due_on_disk = False
 
     def fork(self, source: Slot, slot: Slot) -> None:

@@ -50,6 +50,8 @@ class Model:
             raise ModelError(f"Cannot load {files.paths[0]}: {log.reason}.")
 
         self.files = files
+        self.open_files = [path.open("rb") for path in files.paths]
+        """Those that were loaded, whatever takes their names later."""
         self.kernels_name = kernels
         self.kernels = None if kernels == "stock" or simulate else Kernels(kernels, coarse=coarse)
         self.on_gpu = uses_gpu(options)
@@ -103,3 +105,5 @@ class Model:
         if self.handle:
             llama.llama_model_free(self.handle)
         self.handle = None
+        for file in self.open_files:
+            file.close()
