@@ -71,18 +71,24 @@ def compare(model: Path, prompts: list[str], width: int, temperature: float, **o
             return Local(resources.enter_context(llm))
 
         contenders = {form: load(**options, **own) for form, own in FORMS.items()}
-        return {**contenders, "plain": load(spec_type="none")}
+        return contenders | {
+            f"{form}, plain": load(spec_type="none", **own) for form, own in FORMS.items()
+        }
 
     groups = [prompts[i * width : (i + 1) * width] for i in range(PAIRS)]
     with tempfile.TemporaryDirectory() as folder:
         settings = {"max_tokens": TOKENS, "temperature": temperature}
         heats = Journal(Path(folder, "journal")).heats("heat", enter, groups, **settings)
-    assert all(heat[form]["text"] == heat["plain"]["text"] for heat in heats for form in FORMS)
+    assert all(
+        heat[form]["text"] == heat[f"{form}, plain"]["text"] for heat in heats for form in FORMS
+    )
     ratios = (
-        statistics.median(rate([heat], form) / rate([heat], "plain") for heat in heats)
+        statistics.median(rate([heat], form) / rate([heat], f"{form}, plain") for heat in heats)
         for form in FORMS
     )
-    return " | ".join([f"{rate(heats, 'plain'):.0f}", *(f"{ratio:.2f}" for ratio in ratios)])
+    return " | ".join(
+        [f"{rate(heats, 'snapshots, plain'):.0f}", *(f"{ratio:.2f}" for ratio in ratios)]
+    )
 
 
 def against_the_peer(model: Path, prompts: list[str]) -> None:

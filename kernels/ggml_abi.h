@@ -62,7 +62,7 @@ inline constexpr int kMaxThreads = 512;
 
 // Operator numbers change between releases, so they are looked up by name.
 struct Operators {
-    int32_t mul_mat, mul_mat_id, flash_attn_ext, custom;
+    int32_t mul_mat, mul_mat_id, flash_attn_ext, gated_delta_net, custom;
 };
 extern Operators operators;
 

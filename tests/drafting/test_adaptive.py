@@ -187,6 +187,18 @@ def test_recurrent_state_never_makes_drafting_a_loss(pass_cost, accuracy, replay
     assert machine.speedup(requests) > (1.5 if pays else 0.95)
 
 
+def test_it_rests_where_deciding_costs_more_than_the_drafts_earn():
+    class Tedious(Simulated):
+        def backlog(self, request):
+            self.machine.spend(0.2)
+            return 0
+
+    machine = Machine(memory_bound, drafter := Tedious("a", 0.05))
+    assert machine.speedup(tokens=2000) > 0.97
+    drafter.accuracy = 0.9
+    assert machine.speedup(tokens=2000) > 2.5
+
+
 def test_the_cost_of_replays_shortens_drafts():
     lengths = []
     for replays in (False, True):

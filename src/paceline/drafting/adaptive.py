@@ -15,6 +15,7 @@ from paceline.drafting.calibration import grade
 from paceline.drafting.chain import Chain
 from paceline.drafting.controller import Controller
 from paceline.drafting.costs import Average, PassCosts
+from paceline.drafting.pace import Pace
 from paceline.drafting.protocol import DraftRequest
 from paceline.drafting.replies import ReplyLengths
 
@@ -90,18 +91,16 @@ class AdaptiveController(Controller):
         self._costs = PassCosts()
         self._records: defaultdict[str, _Record] = defaultdict(_Record)
         self._replies = ReplyLengths()
-        self._plain_passes_saved = self._plain_passes_spent = 1.0
+        self._pace = Pace()
         self._boldest = 0  # the most guesses in a pass so far; little is known far beyond that
         # Of the current step:
         self._requests = 0
-        self._plain_seconds = self._rate = self._drafting_seconds = 0.0
+        self._plain_seconds = self._rate = self._drafting_seconds = self._deciding_seconds = 0.0
         self._extra_cost = np.zeros(1)  # in tokens, by the number of guesses checked
 
-    @property
-    def _speedup(self) -> float:
-        return max(1.0, self._plain_passes_saved / self._plain_passes_spent)
-
     def begin(self, chains: Sequence[Chain], required: int, room: int) -> bool:
+        if self._pace.is_resting:
+            return False
         curve = self._costs.at(_depth(chains))
         # Replays differ in length, so they would break the lockstep of several requests.
         is_held = (
@@ -111,13 +110,13 @@ class AdaptiveController(Controller):
         )
         if curve is None or is_held:
             return False
-        self._requests = len(chains)
+        self._requests, self._drafting_seconds = len(chains), 0.0
         fewest = sum(max(chain.bounds.n_min, self._lockstep) for chain in chains)
         bold = max(self._boldest * 2 + 2, fewest)
         most = min(room, sum(chain.limit for chain in chains), bold)
         seconds = curve.seconds(len(chains), required + most)
         self._plain_seconds = float(seconds[0])
-        self._rate = self._speedup * len(chains) / self._plain_seconds
+        self._rate = self._pace.speedup * len(chains) / self._plain_seconds
         seconds = seconds[required - len(chains) :]
         self._extra_cost = self._rate * (seconds - seconds[0])
         for record in self._records.values():
@@ -146,7 +145,7 @@ class AdaptiveController(Controller):
         seconds = backlog * record.reading.value
         tokens = min(backlog, max(_TRIAL_SLICES[-1], int(pause / record.reading.value)))
         # The reply goes on between the slices.
-        served = self._replies.tokens_left(request) - self._speedup * (backlog / tokens - 1)
+        served = self._replies.tokens_left(request) - self._pace.speedup * (backlog / tokens - 1)
         earning, cost = _EARNING_PER_TOKEN * served, self._rate * seconds
         if earning > cost and earning * self._profit(record, request) > cost:
             return tokens
@@ -242,18 +241,22 @@ class AdaptiveController(Controller):
     def record_prompt(self, tokens: int, seconds: float) -> None:
         self._costs.record_prompt(tokens, seconds)
 
+    def record_deciding(self, seconds: float) -> None:
+        self._deciding_seconds = seconds
+
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
-        guesses = sum(len(chain.links) for chain in chains)
-        self._boldest = max(self._boldest, guesses)
-        self._costs.record(
-            guesses + sum(chain.pending for chain in chains), _depth(chains), seconds
-        )
+        if self._pace.is_resting:
+            self._pace.record_rest(seconds / self._plain_seconds)
+        else:
+            guesses = sum(len(chain.links) for chain in chains)
+            self._boldest = max(self._boldest, guesses)
+            tokens = guesses + sum(chain.pending for chain in chains)
+            self._costs.record(tokens, _depth(chains), seconds)
         if self._requests == len(chains):
             spent = (seconds + self._drafting_seconds) / self._plain_seconds
-            self._plain_passes_spent = self._plain_passes_spent * _PACE_MEMORY + spent
-            saved = generated / len(chains)
-            self._plain_passes_saved = self._plain_passes_saved * _PACE_MEMORY + saved
-        self._requests, self._drafting_seconds = 0, 0.0
+            deciding = self._deciding_seconds / self._plain_seconds
+            self._pace.record(generated / len(chains), spent, deciding)
+        self._requests = 0
 
     def release(self, request: DraftRequest) -> None:
         self._replies.record(request)

@@ -41,6 +41,9 @@ class Controller(ABC):
     def prune(self, chains: Sequence[Chain], room: int) -> None:
         """Cut the chains to at most `room` guesses in all."""
 
+    def record_deciding(self, seconds: float) -> None:  # noqa: B027
+        """Learn what all this took, apart from the drafters' own reading and guessing."""
+
     def record_pass(  # noqa: B027
         self, chains: Sequence[Chain], generated: int, seconds: float
     ) -> None:

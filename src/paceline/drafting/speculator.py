@@ -37,9 +37,11 @@ class Speculator:
         self._vocabulary_size = vocabulary_size
         self._clock = clock
         self._calibration = Calibration()
+        self._in_drafters = self._learning = 0.0  # seconds of the latest step
 
     def draft(self, chains: Sequence[Chain], required: int, room: int) -> None:
         """Fill the chains with at most `room` guesses, for a pass that has `required` tokens."""
+        started, self._in_drafters = self._clock(), 0.0
         growing = [chain for chain in chains if chain.limit > 0]
         if not growing or room <= 0 or not self._controller.begin(chains, required, room):
             return
@@ -50,14 +52,18 @@ class Speculator:
             self._for_each(self._ask, growing)
             growing = [c for c in growing if c.extend() and self._controller.continues(c)]
         self._controller.prune(chains, room)
+        seconds = self._clock() - started - self._in_drafters
+        self._controller.record_deciding(seconds + self._learning)
 
     def observe(self, chain: Chain, verdict: Verdict, generated: list[int]) -> None:
         chain.settle(generated)
         self._for_each(_observe, chain, verdict)
 
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
-        if self._drafters:
+        if any(chain.bounds.drafters for chain in chains):
+            started = self._clock()
             self._controller.record_pass(chains, generated, seconds)
+            self._learning = self._clock() - started
 
     def record_prompt(self, tokens: int, seconds: float) -> None:
         self._controller.record_prompt(tokens, seconds)
@@ -96,7 +102,8 @@ class Speculator:
             ):
                 started = self._clock()
                 drafter.catch_up(chain.request, tokens)
-                self._controller.record_reading(name, tokens, self._clock() - started)
+                self._in_drafters += (seconds := self._clock() - started)
+                self._controller.record_reading(name, tokens, seconds)
                 backlog -= tokens
             if backlog <= _SHORT_BACKLOG:
                 chain.ready.add(name)
@@ -113,7 +120,7 @@ class Speculator:
         before = [chain.ballots[-1].probability for chain in chains]
         started = self._clock()
         guesses = drafter.propose([Draft(chain.request, chain.tokens) for chain in chains])
-        seconds = self._clock() - started
+        self._in_drafters += (seconds := self._clock() - started)
         for chain, guess in zip(chains, guesses, strict=True):
             if guess is None:
                 continue
