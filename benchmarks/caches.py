@@ -129,7 +129,7 @@ def turns() -> None:
     template = llama_source() / "models/templates/Qwen3.5-4B.jinja"
     flags = ["--chat-template-file", str(template), "-np", "1"]
     with tempfile.TemporaryDirectory() as folder:
-        model = write_hybrid(Path(folder), width=256, layers=4)
+        model = write_hybrid(Path(folder), width=256, layers=4, padding=1000)
         with (
             server(str(model), *flags, ctx_size=32768) as (url, _),
             closing(Server(model, [*flags, *PEER_READING], THREADS, 32768)) as peer,

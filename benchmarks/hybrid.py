@@ -2,8 +2,8 @@
 
     .venv/bin/python -m benchmarks.hybrid
 
-The model has Qwen3.5's layers and state size, and random weights. It strings eight words together
-in no order, so real drafters do poorly; scripted ones show the other cases.
+The model has half the layers and vocabulary of Qwen3.5-0.8B, and random weights. It strings eight
+words together in no order, so real drafters do poorly; scripted ones show the other cases.
 """
 
 import statistics
@@ -24,11 +24,11 @@ from paceline.bench.contenders import Contender, Local, Peer
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.tiny_models import write_model
 
-PAIRS, TOKENS, CONTEXT = 15, 128, 2048
+PAIRS, TOKENS, CONTEXT = 11, 128, 2048
 FORMS = {"snapshots": {}, "replay": {"kv_unified": False}}
 
 
-def write_hybrid(folder: Path, width: int, layers: int) -> Path:
+def write_hybrid(folder: Path, width: int, layers: int, padding: int) -> Path:
     return write_model(
         folder / f"hybrid-{width}.gguf",
         "qwen35",
@@ -39,7 +39,8 @@ def write_hybrid(folder: Path, width: int, layers: int) -> Path:
         context_length=32768,
         controls=["<|im_start|>", "<|im_end|>"],
         added=["<think>", "</think>", "<tool_response>", "</tool_response>"],
-        padding=1000,
+        padding=padding,
+        tied=True,
     )
 
 
@@ -110,7 +111,7 @@ def against_the_peer(model: Path, prompts: list[str]) -> None:
 def main() -> None:
     prompts = [f"Tell me about the year {1500 + 7 * i}." for i in range(4 * PAIRS)]
     with tempfile.TemporaryDirectory() as folder:
-        model = write_hybrid(Path(folder), width=1024, layers=10)
+        model = write_hybrid(Path(folder), width=1024, layers=12, padding=120_000)
         knowing = {"drafters": [Knowing(model, prompts)], "spec_type": "none"}
         cases = {
             "The default drafters": (1, 0, {}),

@@ -16,7 +16,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_library(paceline_kernels SHARED
-    api.cpp attention.cpp ggml_abi.cpp hook.cpp pack.cpp panels.cpp product.cpp)
+    api.cpp attention.cpp ggml_abi.cpp hook.cpp pack.cpp panels.cpp product.cpp recurrent.cpp)
 
 # variant.cpp is compiled once for each instruction set.
 function(add_variant name header)

@@ -20,6 +20,7 @@ enum class Type : int32_t {
     Q4_K = 12,
     Q5_K = 13,
     Q6_K = 14,
+    I32 = 26,
     BF16 = 30,
 };
 
@@ -62,7 +63,7 @@ inline constexpr int kMaxThreads = 512;
 
 // Operator numbers change between releases, so they are looked up by name.
 struct Operators {
-    int32_t mul_mat, mul_mat_id, flash_attn_ext, gated_delta_net, custom;
+    int32_t mul_mat, mul_mat_id, flash_attn_ext, gated_delta_net, get_rows, set_rows, custom;
 };
 extern Operators operators;
 

@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "product.h"
+#include "recurrent.h"
 
 namespace paceline {
 namespace {
@@ -34,19 +35,14 @@ bool has_float_rows(const ggml::Tensor& tensor) {
     return tensor.type == ggml::Type::F32 && tensor.nb[0] == sizeof(float);
 }
 
-// Asked for several snapshots, ggml works on a copy of the state. One token yields only the first,
-// which it can compute in place.
-void drop_idle_snapshots(ggml::Tensor& delta_net) {
-    const int32_t snapshots = 1;
-    const int64_t tokens = delta_net.src[2]->ne[2];
-    if (tokens == 1) std::memcpy(delta_net.op_params, &snapshots, sizeof snapshots);
-}
-
 }  // namespace
 
 void Hook::visit(ggml::Tensor& node) {
     const ggml::Operators& ops = ggml::operators;
     if (node.op == ops.gated_delta_net && ggml::runs_on_cpu(node)) drop_idle_snapshots(node);
+    if (const auto copy = find_state_copy(node); copy && ggml::runs_on_cpu(node)) {
+        return make_custom(node, copy, this, nullptr);
+    }
     const bool is_product = node.op == ops.mul_mat || node.op == ops.mul_mat_id;
     if (!is_product && node.op != ops.flash_attn_ext) return;
     if (ggml::is_hadamard_product(node)) return;  // ggml transforms each row on its own

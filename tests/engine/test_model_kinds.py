@@ -3,6 +3,7 @@
 import pytest
 
 from paceline import LLM, ModelError, PromptError
+from support.caching import logprobs
 from support.scripted import outcome, plain, scripted_llm
 from support.tiny_models import BOS, FAVOURITES
 
@@ -29,6 +30,21 @@ def test_attention_models_speculate_exactly(tiny, kind):
     assert all(reply.stats.exact and reply.stats.draft_accepted_tokens for reply in replies)
     ours, theirs = (reply.logprobs[0].top_logprobs[1] for reply in (expected[4], reference))
     assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=0.05))
+
+
+@pytest.mark.parametrize("kind", ["qwen35", "mamba"])
+def test_a_large_recurrent_state_is_copied_as_by_the_stock_kernels(tiny, kind):
+    model, prompts = tiny(kind, state=(32, 4)), [prompt_of(9, salt) for salt in range(3)]
+    options = OPTIONS | {"max_tokens": 8}
+    with LLM(model, kernels="stock", spec_type="none") as stock:
+        expected = stock.generate_many(prompts, **options)
+    with scripted_llm(model, threads=3) as llm:
+        for prompt, reply in zip(prompts, expected, strict=True):
+            llm.script.follow(prompt, reply.token_ids, wrong=[2, 3])
+        replies = llm.generate_many(prompts, **options)
+    for ours, theirs in zip(replies, expected, strict=True):
+        assert 0 < ours.stats.draft_accepted_tokens < ours.stats.draft_tokens
+        assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=0.05)
 
 
 def test_an_encoder_decoder_model_attends_to_its_own_prompt(tiny):
