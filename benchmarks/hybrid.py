@@ -24,7 +24,7 @@ from paceline.bench.contenders import Contender, Local, Peer
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.tiny_models import write_model
 
-PAIRS, TOKENS, CONTEXT = 11, 128, 2048
+PAIRS, TOKENS, CONTEXT = 21, 128, 2048
 FORMS = {"snapshots": {}, "replay": {"kv_unified": False}}
 
 

@@ -247,7 +247,7 @@ class AdaptiveController(Controller):
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
         if self._pace.is_resting:
             self._pace.record_rest(seconds / self._plain_seconds)
-        else:
+        elif not (self._lockstep and self._replays and len(chains) > 1):  # those never draft
             guesses = sum(len(chain.links) for chain in chains)
             self._boldest = max(self._boldest, guesses)
             tokens = guesses + sum(chain.pending for chain in chains)
