@@ -15,7 +15,7 @@ from paceline import LLM
 from paceline.api.loading import load
 from paceline.bench.prompts import bundled_tasks
 from paceline.engine.compute_thread import compute_thread
-from paceline.native.context import Span
+from paceline.native.batch import Span
 from paceline.options import LoadOptions
 
 REPLY_TOKENS, PROMPT_CHARACTERS = 96, 200

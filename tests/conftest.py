@@ -28,10 +28,14 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Write a tiny model once for each set of arguments, and return its path."""
+    paths = {}
 
-    @functools.cache
     def write(kind="llama", **options):
-        return write_model(tmp_path_factory.mktemp(kind) / f"{kind}.gguf", kind, **options)
+        if (key := repr((kind, sorted(options.items())))) not in paths:
+            paths[key] = write_model(
+                tmp_path_factory.mktemp(kind) / f"{kind}.gguf", kind, **options
+            )
+        return paths[key]
 
     return write
 

@@ -7,7 +7,7 @@ from paceline.api.llm import LLM
 from paceline.api.streams import AsyncStream, Stream
 from paceline.caching.folder import CachedConversation, clear_conversations, list_conversations
 from paceline.chat import Message
-from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
+from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, HiddenStates, Verdict
 from paceline.engine.results import Acceptance, Chunk, Metrics, Reply, Stats, Timing, ToolCall
 from paceline.errors import (
     BatchError,
@@ -51,6 +51,7 @@ __all__ = [
     "DrafterError",
     "GenerationError",
     "Guess",
+    "HiddenStates",
     "Message",
     "Metrics",
     "ModelError",

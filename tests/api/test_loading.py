@@ -171,7 +171,7 @@ def test_text_that_a_vocabulary_cannot_spell_is_an_error(tiny, tmp_path):
         ({"ctx_size": -1}, "ctx_size"),
         ({"n_gpu_layers": 1, "gpu_layers": 2}, "given twice"),
         ({"gpu_layers": "most"}, "integer.*'auto' or 'all'"),
-        ({"spec_type": "draft-mtp"}, "draft-mtp is not supported"),
+        ({"spec_type": "draft-lilicorr"}, "draft-lilicorr is not supported"),
         ({"spec_type": "draft-simple"}, "needs a spec_draft_model"),
         ({"spec_type": "none,lookup"}, "none cannot"),
         ({"spec_draft_n_max": 65}, "64"),

@@ -7,12 +7,16 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
 
 from paceline import LLM
+from paceline.cli.llama_flags import sort_out
 from paceline.cli.main import cli
+from paceline.drafting.translation.drafter import TranslatingModel
+from paceline.options.base import as_flags
 
 COMMAND = [sys.executable, "-m", "paceline", "run"]
 GREEDY = ["--temp", "0", "-n", "8"]
@@ -39,6 +43,16 @@ def test_the_reply_goes_to_stdout_and_the_figures_to_stderr(tiny):
     assert "drafters grammar+lookup+recycle+draft-simple, exact" in result.stderr
     assert re.search(r"reply 8 at [\d.]+ tokens/s; accepted \d+ of \d+ drafted", result.stderr)
     assert run(tiny(), "a", *GREEDY, "-lv", "1").stderr == ""
+
+
+def test_spec_replace_takes_two_values_with_escapes(tiny):
+    flags = ["--spec-replace", "-a\\n", "--b\\\\", "--spec-replace", "é", "\\x41"]
+    with mock.patch("paceline.api.draft_models.TranslatingModel", wraps=TranslatingModel) as spy:
+        run(tiny(), "a", *GREEDY, "-md", tiny(vocabulary="upper"), *flags)
+    pairs = spy.call_args.args[2]
+    assert pairs == (("-a\n", "--b\\"), ("é", "A"))
+    assert sort_out(flags, {"--spec-replace": 2}) == (flags, [])
+    assert list(as_flags({"spec_replace": pairs[:1]})) == ["--spec-replace", "-a\n", flags[2]]
 
 
 def test_raw_json(tiny):

@@ -77,6 +77,18 @@ class Simulated(Drafter):
         return guesses
 
 
+class Blocks(Simulated):
+    """Only a step's first guess takes time."""
+
+    drafts_blocks = True
+
+    def propose(self, drafts):
+        cost, is_first = self.cost, len(drafts[0].tokens) == drafts[0].request.length
+        self.cost = cost if is_first else cost / 100
+        guesses, self.cost = super().propose(drafts), cost
+        return guesses
+
+
 class Machine:
     def __init__(self, pass_cost, *drafters, lockstep=False, replays=False):
         self.pass_cost, self.now, self.random = pass_cost, 0.0, np.random.default_rng(0)
@@ -84,7 +96,8 @@ class Machine:
             drafter.machine = self
         self.bounds = Bounds(frozenset(drafter.name for drafter in drafters), 16, 0, 0)
         self.lockstep, self.replays = lockstep, replays
-        controller = AdaptiveController(lockstep=lockstep, replays=replays)
+        blocks = [drafter.name for drafter in drafters if drafter.drafts_blocks]
+        controller = AdaptiveController(lockstep=lockstep, replays=replays, blocks=blocks)
         self.speculator = Speculator(drafters, controller, VOCABULARY, lambda: self.now)
         self.drafted, self.pauses = [], []
 
@@ -197,6 +210,19 @@ def test_it_rests_where_deciding_costs_more_than_the_drafts_earn():
     assert machine.speedup(tokens=2000) > 0.97
     drafter.accuracy = 0.9
     assert machine.speedup(tokens=2000) > 2.5
+
+
+@pytest.mark.parametrize(("accuracy", "cost"), [(0.85, 0.2), (0.85, 1.0), (0.6, 0.4), (0.9, 2.0)])
+def test_a_block_is_judged_by_all_of_its_guesses(accuracy, cost):
+    best = best_fixed_speedup(lambda tokens: memory_bound(tokens) + cost, accuracy, 0)
+    assert Machine(memory_bound, Blocks("a", accuracy, cost)).speedup(tokens=2000) > 0.88 * best
+
+
+@pytest.mark.parametrize("requests", [1, 4])
+@pytest.mark.parametrize("pass_cost", [memory_bound, compute_bound])
+@pytest.mark.parametrize(("accuracy", "cost"), [(0, 0.3), (0.3, 0.6), (0.6, 2.0)])
+def test_blocks_that_do_not_pay_are_given_up(pass_cost, accuracy, cost, requests):
+    assert Machine(pass_cost, Blocks("a", accuracy, cost)).speedup(requests) > 0.95
 
 
 def test_the_cost_of_replays_shortens_drafts():

@@ -122,17 +122,36 @@ def test_vocabularies_may_differ_by_padding(tiny, target, draft):
     assert stats.drafts >= stats.decode_steps - 2
 
 
-@pytest.mark.parametrize(
-    ("draft", "message"),
-    [
-        ({"vocabulary": "upper"}, r"token \d+ is"),
-        ({"padding": 200}, "520 tokens, not 320"),
-        ({"kind": "t5"}, "encoder-decoder"),
-    ],
-)
-def test_a_draft_model_that_does_not_fit_is_refused_at_load(tiny, draft, message):
-    with pytest.raises(DrafterError, match=message):
-        LLM(tiny(), spec_draft_model=tiny(**draft))
+def test_an_encoder_decoder_cannot_draft(tiny):
+    with pytest.raises(DrafterError, match="encoder-decoder"):
+        LLM(tiny(), spec_draft_model=tiny("t5"))
+
+
+def test_greedy_drafts_leave_the_noise_out(tiny):
+    rates = []
+    for sampling in ("probabilistic", "greedy"):
+        with LLM(tiny(), spec_draft_model=tiny(), spec_draft_sampling=sampling, **FIXED) as llm:
+            rates.append(check(llm, temperature=5, seed=1, ignore_eos=True).acceptance_rate)
+    assert rates[0] == 1 > 0.7 > rates[1] > 0
+
+
+@pytest.mark.parametrize("draft", ["llama", "dflash"])
+def test_a_drafter_runs_with_its_own_options(tiny, draft):
+    own = {"threads": 2, "n_ubatch": 24, "type_k": "f32", "device": "cpu", "ngl": 0, "n_cpu_moe": 1}
+    own |= {"override_tensor": "ffn_up=CPU"}
+    options = {f"spec_draft_{name}": value for name, value in own.items()}
+    with LLM(
+        tiny(), spec_draft_model=tiny(draft), spec_adaptive=False, threads=1, **options
+    ) as llm:
+        check(llm, [*PROMPT] * 20, spec_type=llm.info.drafters[-1])
+        drafter = llm._runtime._loaded.drafters[-1]
+        context = getattr(drafter, "_reader", drafter)._context
+    used = context.options
+    assert (used.threads, used.threads_batch, context.pass_tokens) == (2, 2, 24)
+    assert (used.cache_type_k, used.cache_type_v, used.gpu_layers) == ("f32", "f16", 0)
+    assert (used.n_cpu_moe, used.override_tensor) == (1, ("ffn_up=CPU",))
+    with pytest.raises(OptionError, match="CUDA9"):
+        LLM(tiny(), spec_draft_model=tiny(draft), spec_draft_device="CUDA9")
 
 
 def test_the_draft_length_is_clamped_to_the_batch(tiny, caplog):

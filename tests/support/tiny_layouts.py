@@ -5,7 +5,7 @@ Shapes are in numpy's order: a matrix is (outputs, inputs).
 
 from typing import NamedTuple
 
-HEADS, KV_HEADS = 4, 2
+KV_HEADS = 2
 EXPERTS = 4
 CONVOLUTION = 4
 
@@ -18,10 +18,15 @@ class Sizes(NamedTuple):
     sliding_window: int
     state: int
     state_heads: int
+    mtp: int
+
+    @property
+    def heads(self):
+        return max(4, self.width // 256)
 
     @property
     def head(self):
-        return self.width // HEADS
+        return self.width // self.heads
 
     @property
     def kv(self):
@@ -92,7 +97,7 @@ def common_keys(s):
         "embedding_length": s.width,
         "feed_forward_length": s.hidden,
         "block_count": s.layers,
-        "attention.head_count": HEADS,
+        "attention.head_count": s.heads,
         "attention.head_count_kv": KV_HEADS,
         "attention.layer_norm_rms_epsilon": 1e-6,
     }
@@ -104,6 +109,15 @@ def window_keys(s):
 
 def expert_keys(s):
     return {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": s.hidden}
+
+
+def mtp_keys(s):
+    return {"nextn_predict_layers": s.mtp, "block_count": s.layers + s.mtp} if s.mtp else {}
+
+
+def mtp_inputs(s):
+    shapes = weights(eh_proj=(s.width, 2 * s.width)) | norms(s.width, "enorm", "hnorm")
+    return prefixed("nextn.", shapes)
 
 
 def state_keys(s, inner):
@@ -137,7 +151,7 @@ def cogvlm(s):
     fused = {"attn_qkv": (3 * s.width, s.width), "attn_output": (s.width, s.width)}
     visual = prefixed("vis_", weights(**fused, gate=up, up=up, down=up[::-1]))
     layer = norms(s.width, "attn_norm") | weights(**fused) | feed_forward(s) | visual
-    return decoder(s, [layer] * s.layers, {"attention.head_count_kv": HEADS})
+    return decoder(s, [layer] * s.layers, {"attention.head_count_kv": s.heads})
 
 
 def phi3(s):
@@ -165,7 +179,7 @@ def gemma3(s):
 
 
 def gpt_oss(s):
-    layer = attention(s) | experts(s, "post_attention_norm") | weights(attn_sinks=(HEADS,))
+    layer = attention(s) | experts(s, "post_attention_norm") | weights(attn_sinks=(s.heads,))
     layer |= biases(layer, "attn_q", "attn_k", "attn_v", "attn_output")
     layer |= biases(layer, "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
     return decoder(s, [layer] * s.layers, window_keys(s) | expert_keys(s))
@@ -204,13 +218,41 @@ def qwen35(s):
         ssm_out=(s.width, inner),
     )
     full = attention(s) | head_norms(s) | weights(attn_q=(2 * s.width, s.width))
-    keys = state_keys(s, inner) | {
+    keys = state_keys(s, inner) | mtp_keys(s)
+    keys |= {
         "ssm.group_count": groups,
         "full_attention_interval": 2,
         "rope.dimension_sections": [s.head // 4, s.head // 8, s.head // 8, 0],
     }
     rest = feed_forward(s, "post_attention_norm")
-    return decoder(s, [linear | rest, full | rest] * (s.layers // 2), keys)
+    layers = [linear | rest, full | rest] * (s.layers // 2)
+    return decoder(s, layers + [full | rest | mtp_inputs(s)] * s.mtp, keys)
+
+
+def step35(s):
+    layer = attention(s) | feed_forward(s)
+    keys = window_keys(s) | {"expert_feed_forward_length": s.hidden} | mtp_keys(s)
+    keys["attention.sliding_window_pattern"] = [i != 1 for i in range(s.layers + s.mtp)]
+    return decoder(s, [layer] * s.layers + [layer | mtp_inputs(s)] * s.mtp, keys)
+
+
+def gemma4_keys(s, head):
+    sizes = ("key_length", "value_length", "key_length_swa", "value_length_swa")
+    return {f"attention.{name}": head for name in sizes} | {
+        "attention.sliding_window": s.sliding_window,
+        "attention.sliding_window_pattern": [i % 2 == 0 for i in range(s.layers)],
+    }
+
+
+def gemma4(s):
+    """The layers after the first two have no cells of their own."""
+    layers = [gemma_layer(s) | head_norms(s)] * s.layers
+    keys = gemma4_keys(s, s.head) | {
+        "embedding_length_per_layer_input": 0,
+        "attention.shared_kv_layers": s.layers - 2,
+    }
+    layout = decoder(s, layers, keys)
+    return layout._replace(shapes=layout.shapes | weights(rope_freqs=(s.head // 2,)))
 
 
 def bitnet(s):
@@ -222,13 +264,13 @@ def t5(s):
     buckets, table = 32, (s.vocabulary, s.width)
     attend = attention(s, kv=s.width)
     attend["attn_o.weight"] = attend.pop("attn_output.weight")
-    layer = attend | feed_forward(s) | weights(attn_rel_b=(buckets, HEADS))
+    layer = attend | feed_forward(s) | weights(attn_rel_b=(buckets, s.heads))
     end = norms(s.width, "output_norm")
     shapes = weights(token_embd=table, output=table)
     shapes |= prefixed("enc.", stack([layer] * s.layers) | end)
     shapes |= prefixed("dec.", stack([layer | prefixed("cross_", attend)] * s.layers) | end)
     keys = {
-        "attention.head_count_kv": HEADS,
+        "attention.head_count_kv": s.heads,
         "attention.relative_buckets_count": buckets,
         "decoder_start_token_id": 0,
     }
@@ -247,7 +289,7 @@ def bert(s):
         token_embd_norm=(s.width,),
     )
     keys = {
-        "attention.head_count_kv": HEADS,
+        "attention.head_count_kv": s.heads,
         "attention.layer_norm_epsilon": 1e-6,
         "attention.causal": False,
         "pooling_type": 1,  # The mean.
@@ -259,6 +301,6 @@ LAYOUTS = {
     layout.__name__.replace("_", "-"): layout
     for layout in (
         *(llama, qwen2, phi3, gemma2, gemma3, gpt_oss, qwen3moe),
-        *(mamba, qwen35, bitnet, t5, bert, cogvlm),
+        *(mamba, qwen35, bitnet, t5, bert, cogvlm, step35, gemma4),
     )
 }

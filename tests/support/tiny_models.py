@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType, quants
 
+from support.head_layouts import HEAD_LAYOUTS
 from support.tiny_layouts import LAYOUTS, Sizes
 
 KINDS = tuple(LAYOUTS)
@@ -24,7 +25,7 @@ CHATML = (
 )
 
 UNKNOWN, BOS, EOS = 0, 1, 2
-FIRST_BYTE = 3
+FIRST_BYTE = MASK = 3
 FIRST_PIECE = FIRST_BYTE + 256
 FAVOURITES = range(FIRST_PIECE, FIRST_PIECE + 8)
 
@@ -70,6 +71,7 @@ def write_model(
     context_length=2048,
     sliding_window=32,
     state=(16, 4),
+    mtp=0,
     tied=False,
     vocabulary="lower",
     padding=0,
@@ -78,22 +80,25 @@ def write_model(
     duplicate_token=False,
     chat_template=CHATML,
     metadata=None,
+    tensors=None,
     shards=1,
 ):
-    """Write a model of one of the `KINDS`, and return the path to load.
+    """Write a model of one of the `KINDS` or a head of `HEAD_LAYOUTS`, and return the path to load.
 
     noise: how far the weights stray from those of `seed`; at 0.03 a drafter is right 4 times in 5.
     weight_type: a name such as "Q8_0". The default is F32, or TQ2_0 for bitnet.
     width: 64 by default, or 256 for bitnet, whose blocks are that long.
     sliding_window: for gemma2, gemma3 and gpt-oss, whose first layer has a window.
     state: for mamba and qwen35, the size of the recurrent state and the number of its heads.
+    mtp: for qwen35 and step35, the number of MTP layers.
     tied: use the embedding table as the head, which gemma2, bitnet and bert always do
         (and gpt-oss cannot).
     vocabulary: "upper" has other texts for the same ids, so the two cannot draft for each other.
     padding: the number of unused tokens after the vocabulary.
     controls, added: the texts of further control tokens, and of user-defined ones.
     duplicate_token: give two tokens one text, which makes libllama abort at load.
-    metadata: keys to add, to replace, or (with None) to leave out. "{arch}" stands for `kind`.
+    metadata: keys to add, to replace, or (with None) to leave out. "{arch}" stands for its name.
+    tensors: arrays to add or to replace, or (with None) to leave out.
     shards: the number of files to split the model into; the first is returned.
     """
     default_width, default_type = (256, "TQ2_0") if kind == "bitnet" else (64, "F32")
@@ -102,22 +107,25 @@ def write_model(
         added, TokenType.USER_DEFINED
     )
     tokens = VOCABULARY_SIZE + len(extras) + padding
-    sizes = Sizes(width or default_width, layers, tokens, context_length, sliding_window, *state)
-    layout = LAYOUTS[kind](sizes)
-    shapes = layout.shapes
+    width = width or default_width
+    sizes = Sizes(width, layers, tokens, context_length, sliding_window, *state, mtp)
+    architecture, lay_out = HEAD_LAYOUTS.get(kind) or (kind, LAYOUTS[kind])
+    layout, tensors = lay_out(sizes), tensors or {}
+    shapes = {name: shape for name, shape in layout.shapes.items() if name not in tensors}
     if tied:
         shapes.pop("output.weight", None)
     head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
     # Gemma multiplies its embeddings by the root of the width, which would drown the context.
     table_gain = TABLE_GAIN / (sizes.width**0.5 if kind.startswith("gemma") else 1)
     keys = {
-        **{f"{kind}.{key}": value for key, value in layout.keys.items()},
+        **{f"{architecture}.{key}": value for key, value in layout.keys.items()},
         **_tokenizer_keys(VOCABULARIES[vocabulary], extras, padding, duplicate_token),
         "tokenizer.chat_template": chat_template,
-        **{key.replace("{arch}", kind): value for key, value in (metadata or {}).items()},
+        "tokenizer.ggml.mask_token_id": MASK if architecture == "dflash" else None,
+        **{key.replace("{arch}", architecture): value for key, value in (metadata or {}).items()},
     }
 
-    writer = GGUFWriter(Path(path), kind)
+    writer = GGUFWriter(Path(path), architecture)
     for key, value in keys.items():
         if value is not None:
             writer.add_key_value(key, value, _value_type(value))
@@ -130,6 +138,9 @@ def write_model(
             values = _scale(name, _favour_words(values) if name == head else values, table_gain)
             stored = _storage_type(name, values, matrix_type)
             writer.add_tensor(name, quants.quantize(values, stored), raw_dtype=stored)
+    for name, values in tensors.items():
+        if values is not None:
+            writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -198,6 +209,8 @@ def _scale(name, values, table_gain):
         return 0.1 * values - 3 * (role == "ssm_dt")  # Short time steps make a long memory.
     if role == "ssm_a":
         return -0.1 * np.exp(values)
+    if role in ("rope_freqs", "layer_output_scale"):
+        return np.ones_like(values)
     if role == "output_norm":
         # The sign turns the head away from the token just read, so that no word repeats for ever.
         return -LOGIT_SPREAD * (1 + 0.1 * values) / (table_gain * values.size**0.5)

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from typing import Any, Literal, Self, overload
 
 from paceline.api.base import BaseLLM
@@ -12,6 +12,8 @@ from paceline.api.intake import Conversation, Messages, Prompt
 from paceline.api.streams import AsyncStream, deliver_to
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
+from paceline.native.arrays import Rows
+from paceline.native.hidden import Tap
 
 
 class AsyncLLM(BaseLLM):
@@ -101,6 +103,15 @@ class AsyncLLM(BaseLLM):
     ) -> list[Any]:
         """As `generate_many`, for conversations."""
         return await self._many(conversations, return_errors, progress, options, is_chat=True)
+
+    async def hidden_states(self, prompt: Prompt, layers: Sequence[Tap]) -> Rows:
+        """A row for each token: the inputs of these layers side by side, in the order given.
+        "mtp" stands for what an MTP head reads, and "mtp-outputs" for only its last row."""
+        return await asyncio.to_thread(self._runtime.hidden_states, prompt, layers)
+
+    async def embedding_matrix(self) -> Rows:
+        """A copy of the token embeddings, as floats: a row for each token."""
+        return await asyncio.to_thread(self._runtime.embedding_matrix)
 
     async def save_conversation(self, cache_key: str) -> int:
         """Write its file in the `prompt_cache_dir` now, and return the number of its tokens."""

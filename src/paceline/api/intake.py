@@ -23,6 +23,7 @@ from paceline.errors import OptionError, PromptError, PromptTooLongError
 from paceline.native.arrays import Tokens
 from paceline.native.model import Model
 from paceline.options import LoadOptions, RequestOptions
+from paceline.options.speculation import meant_by
 from paceline.sampling.constraint import Constraint
 from paceline.sampling.grammars import requested_grammar
 from paceline.sampling.lexicon import Lexicon
@@ -83,7 +84,7 @@ class Intake:
         variables = {**self._defaults.get("chat_template_kwargs", {}), **own.chat_template_kwargs}
         options = own.model_copy(update=values | {"chat_template_kwargs": variables})
         loaded = ["auto", "none", *(drafter.name for drafter in self._loaded.drafters)]
-        if unknown := set(options.spec_type).difference(loaded):
+        if unknown := [name for name in options.spec_type if meant_by(name).isdisjoint(loaded)]:
             raise OptionError(
                 f"Invalid spec_type {min(unknown)!r}: this model has {', '.join(loaded)}."
             )
@@ -113,12 +114,12 @@ class Intake:
         if isinstance(prompt, Messages):
             turn = self.chat.turn(prompt.conversation, options)
             self.check_length(turn.text)
-            tokens = self._tokens(turn.tokenize())
+            tokens = self.tokens(turn.tokenize())
             if turn.parser:
                 # It reads step by step, since a whole reply at once would hold the others up.
                 listener, streams = ChatReader(turn.parser, listener, streams=streams), True
         else:
-            tokens = self._tokens(prompt)
+            tokens = self.tokens(prompt)
         encoder_input = None
         if self._model.has_encoder:
             if len(tokens) > (most := self._loaded.context.pass_tokens):
@@ -140,7 +141,13 @@ class Intake:
             max_tokens=options.max_tokens,
             ctx_size=self._loaded.ctx_size,
             sampler=Sampler(
-                options, seed, len(tokens), bias, piece=lexicon.piece, constraint=constraint
+                options,
+                seed,
+                len(tokens),
+                bias,
+                piece=lexicon.piece,
+                constraint=constraint,
+                shares_noise=self._load_options.spec_draft_sampling == "probabilistic",
             ),
             output=Output(lexicon, options, streams=streams),
             bounds=self._bounds(options, is_constrained=constraint is not None),
@@ -163,7 +170,7 @@ class Intake:
                 raise PromptTooLongError(fewest, ctx_size)
             length *= 4
 
-    def _tokens(self, prompt: Prompt) -> Tokens:
+    def tokens(self, prompt: Prompt) -> Tokens:
         if isinstance(prompt, str):
             self.check_length(prompt)
             tokens = self._vocabulary.tokenize(prompt, add_special=True)
@@ -215,7 +222,7 @@ class Intake:
         load = self._load_options
         drafters = frozenset(drafter.name for drafter in self._loaded.drafters)
         if "auto" not in options.spec_type:
-            drafters &= set(options.spec_type)
+            drafters &= set().union(*map(meant_by, options.spec_type))
         if not is_constrained:
             drafters -= {Forced.name}
         n_max = load.draft_tokens if options.spec_n_max is None else options.spec_n_max

@@ -1,7 +1,7 @@
 """The blocking API."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, Literal, Self, overload
 
@@ -12,6 +12,8 @@ from paceline.api.intake import Conversation, Messages, Prompt
 from paceline.api.streams import Stream
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
+from paceline.native.arrays import Rows
+from paceline.native.hidden import Tap
 
 
 class LLM(BaseLLM):
@@ -100,6 +102,15 @@ class LLM(BaseLLM):
     ) -> list[Any]:
         """As `generate_many`, for conversations."""
         return self._many(conversations, return_errors, progress, options, is_chat=True)
+
+    def hidden_states(self, prompt: Prompt, layers: Sequence[Tap]) -> Rows:
+        """A row for each token: the inputs of these layers side by side, in the order given.
+        "mtp" stands for what an MTP head reads, and "mtp-outputs" for only its last row."""
+        return self._runtime.hidden_states(prompt, layers)
+
+    def embedding_matrix(self) -> Rows:
+        """A copy of the token embeddings, as floats: a row for each token."""
+        return self._runtime.embedding_matrix()
 
     def save_conversation(self, cache_key: str) -> int:
         """Write its file in the `prompt_cache_dir` now, and return the number of its tokens."""

@@ -10,6 +10,7 @@ from typing import Any
 from paceline.api.conversations import Conversations
 from paceline.api.info import ModelInfo
 from paceline.api.intake import Conversation, Intake, Messages, Prompt
+from paceline.api.internals import hidden_states
 from paceline.api.loading import load
 from paceline.caching.cache import PromptCache
 from paceline.caching.disk import DiskTier
@@ -27,6 +28,8 @@ from paceline.engine.engine import Engine
 from paceline.engine.request import Listener, Request
 from paceline.engine.results import Metrics
 from paceline.errors import ClosedError
+from paceline.native.arrays import Rows
+from paceline.native.hidden import Tap
 from paceline.native.params import thread_counts
 from paceline.native.vocabulary import Vocabulary
 from paceline.options import LoadOptions, RequestOptions
@@ -59,7 +62,11 @@ class Runtime:
             compute_thread.post(self._resources.close)
             raise
         self._vocabulary = context.model.vocabulary
-        adaptive = AdaptiveController(lockstep=rollback.is_recurrent, replays=rollback.replays)
+        adaptive = AdaptiveController(
+            lockstep=rollback.is_recurrent,
+            replays=rollback.replays,
+            blocks=[drafter.name for drafter in loaded.drafters if drafter.drafts_blocks],
+        )
         controller = adaptive if options.spec_adaptive else FixedController()
         speculator = Speculator(loaded.drafters, controller, self._vocabulary.size)
         slots = SlotPool(context, rollback, speculator)
@@ -143,6 +150,15 @@ class Runtime:
             tokens = self._vocabulary.check(token_ids).tolist()
             pieces = (self._vocabulary.piece(token, special=special) for token in tokens)
             return b"".join(pieces).decode(errors="replace")
+
+    def hidden_states(self, prompt: Prompt, layers: Sequence[Tap]) -> Rows:
+        with self._open():
+            tokens = self._intake.tokens(prompt)
+            return hidden_states(self._loaded.context, self._loaded.ctx_size, tokens, layers)
+
+    def embedding_matrix(self) -> Rows:
+        with self._open():
+            return compute_thread.call(self._loaded.context.model.embedding_matrix)
 
     def options(self, keywords: Mapping[str, Any]) -> RequestOptions:
         with self._open():

@@ -13,7 +13,8 @@ import numpy as np
 
 from paceline.api.loading import load
 from paceline.engine.compute_thread import compute_thread
-from paceline.native.context import Context, Span
+from paceline.native.batch import Span
+from paceline.native.context import Context
 from paceline.native.kernels import kernel_library
 from paceline.native.limits import Probe
 from paceline.native.model import Model

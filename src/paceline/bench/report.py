@@ -36,8 +36,8 @@ def measure_workloads(
     """`on_progress` is called after each run, with the number of runs in all."""
     peers = {PEER: Peer(peer)} if peer else {}
     keywords = options.given()
-    cheap = [name for name in options.spec_type if name != "draft-simple"] or ["none"]
-    alone: dict[str, Any] = {**keywords, "spec_type": cheap}
+    cheap = [n for n in options.spec_type if not (options.draft_source and n.startswith("draft-"))]
+    alone: dict[str, Any] = {**keywords, "spec_type": cheap or ["none"]}
     alone |= dict.fromkeys(DRAFT_MODEL_OPTIONS)
     with ExitStack() as models:
         llm = models.enter_context(LLM(**alone))

@@ -14,7 +14,8 @@ import numpy as np
 from paceline.caching.conversation import Move, Slot, common_prefix
 from paceline.caching.rollback import Rollback
 from paceline.native.arrays import Tokens
-from paceline.native.context import Context, Span
+from paceline.native.batch import Span
+from paceline.native.context import Context
 from paceline.native.memory import MOST_SEQUENCES
 
 logger = logging.getLogger(__name__)

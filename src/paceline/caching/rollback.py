@@ -9,7 +9,8 @@ import numpy as np
 from paceline.caching.conversation import Conversation, Slot
 from paceline.errors import CacheError
 from paceline.native.arrays import Logits
-from paceline.native.context import Context, Span
+from paceline.native.batch import Span
+from paceline.native.context import Context
 from paceline.options.speculation import MAX_DRAFT_TOKENS
 
 

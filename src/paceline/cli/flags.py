@@ -18,26 +18,29 @@ from paceline.options.base import SWITCH_WORDS, flag_of
 _PREFIX = "LLAMA_ARG_"
 _LOGIT_BIAS = re.compile(r"(\d+)([+-](?:inf|\d+\.?\d*|\.\d+))")
 _METAVARS = {int: "N", float: "X"}
+_PAIRS = {"spec_replace": "TARGET DRAFT"}
+_ESCAPE = re.compile(r"""\\(x[0-7][0-9a-fA-F]|[nrt'"\\])""")
 
 
 class Command(click.Command):
     """Reads flags as llama.cpp does: `_` is `-` in a long one, and short ones are never bundled."""
 
-    def takes_value(self, ctx: click.Context) -> dict[str, bool]:
+    def takes_value(self, ctx: click.Context) -> dict[str, int]:
+        """How many values follow each flag."""
         return {
-            flag: not param.is_flag
+            flag: 0 if param.is_flag else param.nargs
             for param in self.get_params(ctx)
             if isinstance(param, click.Option)
             for flag in (*param.opts, *param.secondary_opts)
         }
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        args, is_value, takes_value = list(args), False, self.takes_value(ctx)
+        args, values_due, takes_value = list(args), 0, self.takes_value(ctx)
         for index, arg in enumerate(args):
-            if arg == "--" and not is_value:
+            if arg == "--" and not values_due:
                 break
-            if is_value or not arg.startswith("-") or arg == "-":
-                is_value = False
+            if values_due or not arg.startswith("-") or arg == "-":
+                values_due = max(values_due - 1, 0)
                 continue
             flag, equals, value = arg.partition("=")
             flag = flag.replace("_", "-")
@@ -46,7 +49,7 @@ class Command(click.Command):
                 hint = f"; did you mean {close[0]}?" if close else "."
                 raise click.UsageError(f"Unknown option {arg.partition('=')[0]!r}{hint}")
             args[index] = flag + equals + value
-            is_value = takes_value[flag] and not equals
+            values_due = max(takes_value[flag] - bool(equals), 0)
         return super().parse_args(ctx, args)
 
 
@@ -87,7 +90,8 @@ class FlagSet:
             [name, own, *aliases],
             default=None,
             multiple=typing.get_origin(field.annotation) is tuple,
-            metavar=_metavar(field.annotation),
+            nargs=2 if name in _PAIRS else 1,
+            metavar=_PAIRS.get(name) or _metavar(field.annotation),
             help=description,
         )
 
@@ -135,7 +139,12 @@ def _read_json(name: str, text: str) -> Any:
         raise OptionError(f"Invalid {name} {text!r:.80}: it is not JSON.") from None
 
 
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), text)
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
+    "spec_replace": lambda pairs: [tuple(map(_unescape, pair)) for pair in pairs],
     "logit_bias": _read_logit_bias,
     "dry_sequence_breakers": lambda texts: [text for text in texts if text != "none"],
     **{name: partial(_read_json, name) for name in ("chat_template_kwargs", "json_schema")},

@@ -41,7 +41,7 @@ def _parse(words: list[str], verdict: Verdict, reason: str) -> Foreign:
     )
 
 
-def sort_out(args: Sequence[str], takes_value: Mapping[str, bool]) -> tuple[list[str], list[str]]:
+def sort_out(args: Sequence[str], takes_value: Mapping[str, int]) -> tuple[list[str], list[str]]:
     """The arguments that are Paceline's own, and warnings about the others. Raises for all the
     refused ones at once."""
     by_spelling = {spelling: flag for flag in foreign_flags() for spelling in flag.spellings}
@@ -56,7 +56,8 @@ def sort_out(args: Sequence[str], takes_value: Mapping[str, bool]) -> tuple[list
         elif name in ("-fa", "--flash-attn") and not equals and not _starts_with_mode(rest):
             own += [word, "on"]  # as older command lines have it
         else:
-            own += [word, rest.pop(0)] if takes_value.get(name) and not equals and rest else [word]
+            count = max(takes_value.get(name, 0) - bool(equals), 0)
+            own, rest = [*own, word, *rest[:count]], rest[count:]
     if refusals := list(_notes(found, "refused")):
         raise click.UsageError(
             "\n  ".join(["These options of llama-server are refused:", *refusals])

@@ -6,8 +6,8 @@ decides whether to read a prompt into a draft model, whether to ask it, and what
 it earns more than it costs.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -17,64 +17,17 @@ from paceline.drafting.controller import Controller
 from paceline.drafting.costs import Average, PassCosts
 from paceline.drafting.pace import Pace
 from paceline.drafting.protocol import DraftRequest
+from paceline.drafting.record import BATCHED_SHARE, TRIAL_SLICES, Record, batch_factor, gain_of
 from paceline.drafting.replies import ReplyLengths
 
 _NEGLIGIBLE = 0.005  # tokens
 _PROBING_SHARE = 0.01  # of all time, for asking a drafter that has not been paying
-_BATCHED_SHARE = 0.15  # of a drafter's call, for each draft after the first
-_CALL_IN_TOKENS_READ = 4  # what a call is taken to cost until one has been timed
 _PACE_MEMORY = 0.97
-_GRADES = (0.0, 0.45, 0.8)  # a probability of each grade
-_TRIAL_SLICES = (2, 8, 32)  # tokens; a short slice is cheap to try, but overstates the cost
+_HOPED_LATER_GAIN = 1.5  # tokens
 _SLICE_PASSES = 2.0  # the longest pause for reading, in plain passes
 # What a drafter earns for each token of a reply, relative to what its first guess in a step does.
 # Later guesses add half as much again, but a step then yields two or three tokens.
 _EARNING_PER_TOKEN = 0.6
-
-
-class _Record:
-    """What is known of one drafter."""
-
-    def __init__(self) -> None:
-        self.call = Average()
-        self.reading = Average()  # for one token
-        self.trials = list(_TRIAL_SLICES)
-        self.probing_credit = 0.0  # seconds
-        self.is_probing = False
-        # How often the drafters before it leave a step's first ballot at each grade.
-        self.openings = np.array([2.0, 1.0, 0.5])
-        # By the grade of a ballot's probability: what that was before and after asking it.
-        hopes = [(0.5, 0.7, 0.9, 0.95), (0.4, 0.9) * 2, (0.6, 0.95) * 2]
-        self.effects = [
-            deque(((before, after) for after in afters), maxlen=48)
-            for before, afters in zip(_GRADES, hopes, strict=True)
-        ]
-
-    def call_seconds(self, drafts: int) -> float:
-        return (self.call.value or _CALL_IN_TOKENS_READ * self.reading.value) * _batch_factor(
-            drafts
-        )
-
-    def gain(self, reach: float, probability: float, price: float) -> float:
-        """What asking is expected to add to a ballot. A guess is checked only if it is worth its
-        price, so even learning that one is bad has a value."""
-        effects = self.effects[grade(probability)]
-        return sum(
-            max(reach * after, price) - max(reach * before, price) for before, after in effects
-        ) / len(effects)
-
-    def profit(self, price: float, asking: float) -> float:
-        """Of a step's first guess, where it is asked only if that pays."""
-        gains = np.array([self.gain(1, probability, price) for probability in _GRADES])
-        return float(np.maximum(gains - asking, 0) @ self.openings / self.openings.sum())
-
-    def record_opening(self, probability: float) -> None:
-        self.openings *= _PACE_MEMORY
-        self.openings[grade(probability)] += 1
-
-
-def _batch_factor(drafts: int) -> float:
-    return 1 + _BATCHED_SHARE * (drafts - 1)
 
 
 def _depth(chains: Sequence[Chain]) -> int:
@@ -83,13 +36,19 @@ def _depth(chains: Sequence[Chain]) -> int:
 
 class AdaptiveController(Controller):
     """With `lockstep`, drafts of unequal lengths would each take a pass. With `replays`, a
-    rejection means computing the accepted tokens again in the next."""
+    rejection means computing the accepted tokens again in the next. The drafters named in `blocks`
+    are asked for a whole block or not at all."""
 
-    def __init__(self, *, lockstep: bool = False, replays: bool = False) -> None:
+    def __init__(
+        self, *, lockstep: bool = False, replays: bool = False, blocks: Collection[str] = ()
+    ) -> None:
         self._lockstep = lockstep
         self._replays = replays
         self._costs = PassCosts()
-        self._records: defaultdict[str, _Record] = defaultdict(_Record)
+        self._records: defaultdict[str, Record] = defaultdict(Record)
+        self._blocks = blocks
+        for source in blocks:
+            self._records[source].later_gain = _HOPED_LATER_GAIN
         self._replies = ReplyLengths()
         self._pace = Pace()
         self._boldest = 0  # the most guesses in a pass so far; little is known far beyond that
@@ -143,7 +102,7 @@ class AdaptiveController(Controller):
         if record.trials and record.trials[0] * record.reading.value < pause:
             return min(backlog, record.trials[0])
         seconds = backlog * record.reading.value
-        tokens = min(backlog, max(_TRIAL_SLICES[-1], int(pause / record.reading.value)))
+        tokens = min(backlog, max(TRIAL_SLICES[-1], int(pause / record.reading.value)))
         # The reply goes on between the slices.
         served = self._replies.tokens_left(request) - self._pace.speedup * (backlog / tokens - 1)
         earning, cost = _EARNING_PER_TOKEN * served, self._rate * seconds
@@ -154,7 +113,7 @@ class AdaptiveController(Controller):
             return tokens
         return 0
 
-    def _profit(self, record: _Record, request: DraftRequest) -> float:
+    def _profit(self, record: Record, request: DraftRequest) -> float:
         """At the best estimate of the costs: reading is too dear to do on an exploring one."""
         curve = self._costs.at(len(request.tokens))
         assert curve
@@ -178,9 +137,11 @@ class AdaptiveController(Controller):
         if self._rate * record.call_seconds(1) < _NEGLIGIBLE * self._requests:
             return chains
         position = len(chains[0].links)
+        if position and source in self._blocks:
+            return [chain for chain in chains if chain in record.blocks]
         price = self._price(position)
         gains = {c: record.gain(c.reach, c.ballots[-1].probability, price) for c in chains}
-        joining = self._rate * record.call_seconds(1) * _BATCHED_SHARE
+        joining = self._rate * record.call_seconds(1) * BATCHED_SHARE
         chosen = [chain for chain in chains if gains[chain] > joining]
         if chosen and sum(map(gains.__getitem__, chosen)) > self._rate * record.call_seconds(
             len(chosen)
@@ -195,14 +156,22 @@ class AdaptiveController(Controller):
         self, source: str, chains: Sequence[Chain], before: Sequence[float], seconds: float
     ) -> None:
         record = self._records[source]
-        record.call.record(seconds / _batch_factor(len(chains)))
+        self._drafting_seconds += seconds
+        if source in self._blocks and (position := len(chains[0].links)):
+            price = self._price(position)
+            for chain, probability in zip(chains, before, strict=True):
+                gain = gain_of(chain.reach, probability, chain.ballots[-1].probability, price)
+                record.blocks[chain] = record.blocks.get(chain, 0.0) + gain
+            return
+        if source in self._blocks:
+            record.blocks = dict.fromkeys(chains, 0.0)
+        record.call.record(seconds / batch_factor(len(chains)))
         if record.is_probing:
             record.probing_credit -= seconds
             record.is_probing = False
         else:
             # Credit must not pile up while the drafter pays, or it would outlast that by far.
             record.probing_credit = min(record.probing_credit, 2 * seconds)
-        self._drafting_seconds += seconds
         for chain, probability in zip(chains, before, strict=True):
             record.effects[grade(probability)].append((probability, chain.ballots[-1].probability))
 
@@ -211,6 +180,8 @@ class AdaptiveController(Controller):
         return length < chain.bounds.n_min or chain.reach > self._price(length)
 
     def prune(self, chains: Sequence[Chain], room: int) -> None:
+        for source in self._blocks:
+            self._records[source].close_blocks()
         if self._lockstep:
             self._prune_alike(chains)
             return

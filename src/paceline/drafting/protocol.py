@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from paceline.native.arrays import Logits, Tokens
+from paceline.native.arrays import Logits, Rows, Tokens
+from paceline.native.hidden import Tap
 from paceline.sampling.sampler import Sampler
 
 
@@ -55,6 +56,17 @@ class Verdict(NamedTuple):
     accepted: int
 
 
+class HiddenStates(NamedTuple):
+    """What the target computed in one pass, for the tokens that it kept."""
+
+    tokens: Tokens
+    """All that are known of the context: the request's, less any that a shift has dropped."""
+    start: int
+    """The position of the first row. Earlier ones came with earlier passes, or from a cache."""
+    rows: Rows
+    """The drafter's `hidden_layers`, side by side. It may keep them."""
+
+
 class Drafter(ABC):
     """Guesses the target's next token. A poor drafter costs time, never correctness.
 
@@ -66,12 +78,25 @@ class Drafter(ABC):
         """What statistics and a request's `spec_type` call it."""
         return type(self).__name__
 
+    @property
+    def hidden_layers(self) -> Sequence[Tap]:
+        """The target's hidden states that `observe_hidden` is to get. Read once, at load."""
+        return ()
+
+    @property
+    def drafts_blocks(self) -> bool:
+        """Whether a step's first guess takes nearly all of its time, and brings the later ones."""
+        return False
+
     @abstractmethod
     def propose(self, drafts: Sequence[Draft]) -> Sequence[Guess | None]:
         """One guess, or None, for each draft. Called again for each further position."""
 
     def observe(self, request: DraftRequest, verdict: Verdict) -> None:  # noqa: B027
         """Learn from a pass of the target."""
+
+    def observe_hidden(self, request: DraftRequest, states: HiddenStates) -> None:  # noqa: B027
+        """Take the hidden states of a pass, be it over the prompt or a draft."""
 
     def release(self, request: DraftRequest) -> None:  # noqa: B027
         """Forget a request that has ended or lost its slot."""

@@ -8,7 +8,7 @@ over again from its guess.
 import logging
 import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,16 @@ import numpy as np
 from paceline.drafting.calibration import Ballot, Calibration
 from paceline.drafting.chain import Chain
 from paceline.drafting.controller import Controller
-from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
+from paceline.drafting.protocol import (
+    Draft,
+    Drafter,
+    DraftRequest,
+    Guess,
+    HiddenStates,
+    Verdict,
+)
 from paceline.native.arrays import State, Tokens
+from paceline.native.hidden import Tap
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +41,8 @@ class Speculator:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._drafters = {drafter.name: drafter for drafter in drafters}
+        self._taps = {each.name: tuple(each.hidden_layers) for each in drafters}
+        self.needs_hidden = any(self._taps.values())
         self._controller = controller
         self._vocabulary_size = vocabulary_size
         self._clock = clock
@@ -58,6 +68,18 @@ class Speculator:
     def observe(self, chain: Chain, verdict: Verdict, generated: list[int]) -> None:
         chain.settle(generated)
         self._for_each(_observe, chain, verdict)
+
+    def observe_hidden(
+        self,
+        request: DraftRequest,
+        names: Collection[str],
+        states: Callable[[Sequence[Tap]], HiddenStates],
+    ) -> None:
+        def give(name: str, drafter: Drafter) -> None:
+            if name in names and (taps := self._taps[name]) and len((own := states(taps)).rows):
+                drafter.observe_hidden(request, own)
+
+        self._for_each(give)
 
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
         if any(chain.bounds.drafters for chain in chains):

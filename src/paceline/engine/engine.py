@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from paceline.caching.cache import PromptCache
 from paceline.drafting.chain import Chain
-from paceline.drafting.protocol import Verdict
+from paceline.drafting.protocol import HiddenStates, Verdict
 from paceline.drafting.speculator import Speculator
 from paceline.engine.counters import Counters
 from paceline.engine.request import Request
@@ -14,7 +14,9 @@ from paceline.engine.results import Metrics
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.verify import verify
 from paceline.native.arrays import Logits
-from paceline.native.context import Context, Span
+from paceline.native.batch import Span
+from paceline.native.context import Context
+from paceline.native.hidden import Tap
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +97,8 @@ class Engine:
             for span, logits in zip(batch, self._score(batch), strict=True):
                 request = owners[span.sequence]
                 generated += self._commit(request, span, chains.get(request), logits, len(batch))
+                if self._speculator.needs_hidden and not request.error:
+                    self._pass_on_hidden(request, span)
         seconds = time.perf_counter() - started
         if not chains:
             self._speculator.record_prompt(sum(shares.values()), seconds)
@@ -157,6 +161,17 @@ class Engine:
         request.counters.count_step(draft, accepted, len(generated))
         request.end_step(company, [link.sources for link in draft[:accepted]])
         return len(generated)
+
+    def _pass_on_hidden(self, request: Request, span: Span) -> None:
+        """Only those of the accepted path. The newest token has none yet."""
+        end = span.start + len(span.tokens)
+
+        def states(taps: Sequence[Tap]) -> HiddenStates:
+            rows = self._context.hidden(span.sequence, taps)
+            start, kept = end - len(rows), request.context_length - bool(span.outputs)
+            return HiddenStates(request.context_tokens, start, rows[: kept - start])
+
+        self._speculator.observe_hidden(request, request.bounds.drafters, states)
 
     def _run_errands(self) -> None:
         for errand in list(self._errands):

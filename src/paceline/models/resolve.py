@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from paceline.errors import DownloadError, ModelNotFoundError
+from paceline.errors import DownloadError, ModelError, ModelNotFoundError
 from paceline.models.hub_cache import RepoCache
 from paceline.models.hub_settings import offline_by_environment
 from paceline.models.request import Request, find_ready, obtain
@@ -86,6 +86,8 @@ def _locate(name: str | os.PathLike[str], request: Request, network: _Network) -
             return _from_folder(path, request)
         if path.is_file():
             return first_of_complete_set(path)
+        if path.exists():
+            raise ModelError(f"{text} is not a regular file.")
         base, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
         request = replace(request, tag=tag or None)
         if base and _as_path(base).is_dir():

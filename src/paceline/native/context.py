@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.errors import GenerationError, ModelError, ResourceError
-from paceline.native.arrays import Logits, Tokens
+from paceline.native.arrays import Logits, Rows, Tokens
+from paceline.native.batch import Batch, Span
+from paceline.native.hidden import Tap, Taps
 from paceline.native.kernels import Hook, kernel_library
 from paceline.native.library import bind, llama
 from paceline.native.log import CapturedLog, capture_log
@@ -17,16 +19,16 @@ from paceline.native.params import context_params
 from paceline.options import LoadOptions
 
 _logits_address = bind("llama_get_logits", ctypes.c_void_p, ctypes.c_void_p)
+_reserve_graph = bind(
+    "_Z19llama_graph_reserveP13llama_contextjjj",
+    ctypes.c_void_p,
+    ctypes.c_void_p,
+    *[ctypes.c_uint32] * 3,
+)
 
 
-class Span(NamedTuple):
-    """Tokens that continue one sequence."""
-
-    sequence: int
-    start: int
-    tokens: Tokens
-    outputs: int
-    """How many of the last tokens need logits."""
+class ContextFullError(GenerationError):
+    """A pass found no cells, and changed nothing."""
 
 
 class MemoryUse(NamedTuple):
@@ -49,6 +51,7 @@ class Context:
             outputs = options.step_tokens
         self.options = options
         params = context_params(options, cells, outputs, snapshots)
+        self._adjust(params)
         self._hook = Hook(model.kernels) if model.kernels else None
         if self._hook:
             params.cb_eval, params.cb_eval_user_data = self._hook.callback, self._hook.handle
@@ -71,7 +74,12 @@ class Context:
         self._has_run = False
         self._logits: Logits = np.empty((0, model.vocabulary.size), np.float32)
         self._logits_at = 0
-        self._batch = _Batch(self.pass_tokens, self.sequences)
+        self._batch = Batch(self.pass_tokens, self.sequences)
+        self._taps = Taps(self._handle, model)
+        self._spans: Sequence[Span] = ()
+
+    def _adjust(self, params: Any) -> None:
+        """For a subclass, before libllama's context is made of these."""
 
     @property
     def can_generate(self) -> bool:
@@ -123,10 +131,34 @@ class Context:
     def _run(self, compute: Callable[[Any, Any], int], spans: Sequence[Span]) -> None:
         with CapturedLog() as log:
             status = compute(self._handle, self._batch.fill(spans))
-        self._has_run = True
+        self._has_run, self._spans = True, spans
+        if status == 1:
+            raise ContextFullError("The model failed in a pass: its context is full.")
         if status != 0:
-            reason = "its context is full" if status == 1 else log.reason
-            raise GenerationError(f"The model failed in a pass: {reason}.")
+            raise GenerationError(f"The model failed in a pass: {log.reason}.")
+
+    def tap(self, taps: Sequence[Tap]) -> None:
+        """Keep these hidden states from now on. Rehearse it first: a graph may lack a layer's."""
+        self._taps.enable(taps)
+
+    def hidden(self, sequence: int, taps: Sequence[Tap]) -> Rows:
+        """A copy of the latest pass's, joined, for the sequence's tokens or just its outputs."""
+        tokens = outputs = 0
+        for span in self._spans:
+            tokens, outputs = tokens + len(span.tokens), outputs + span.outputs
+            if span.sequence == sequence:
+                count = span.outputs if "mtp-outputs" in taps else len(span.tokens)
+                return self._taps.read(taps, count, tokens, outputs)
+        raise LookupError(f"Sequence {sequence} was not in the pass.")
+
+    def has_mtp_rows(self) -> bool:
+        """Ask once they are tapped, while it is empty. A graph without them leaves zeros."""
+        self.warm_up()
+        return bool(self.hidden(0, ["mtp-outputs"]).any())
+
+    def build_graph(self) -> None:
+        """As the next pass would, so that a rehearsal meets its assertions."""
+        _reserve_graph(self._handle, 1, 1, 1)
 
     def warm_up(self) -> None:
         """Touch every weight once, so that the first request does not pay for it."""
@@ -147,41 +179,3 @@ class Context:
         if self._hook:
             self._hook.close()
         self._handle = self._hook = None
-
-
-class _Batch:
-    """A `llama_batch` over numpy arrays."""
-
-    def __init__(self, capacity: int, sequences: int) -> None:
-        self._tokens = np.zeros(capacity, np.int32)
-        self._positions = np.zeros(capacity, np.int32)
-        self._wants_logits = np.zeros(capacity, np.int8)
-        self._id_counts = np.ones(capacity, np.int32)
-        self._id_pointers = np.zeros(capacity, np.uintp)
-        self._ids = np.arange(sequences, dtype=np.int32)
-        self._id_addresses = [self._ids[i:].ctypes.data for i in range(sequences)]
-
-        self._struct = llama.llama_batch()
-        types = dict(llama.llama_batch._fields_)
-        arrays: dict[str, Any] = {
-            "token": self._tokens,
-            "pos": self._positions,
-            "logits": self._wants_logits,
-            "n_seq_id": self._id_counts,
-            "seq_id": self._id_pointers,
-        }
-        for field, array in arrays.items():
-            setattr(self._struct, field, array.ctypes.data_as(types[field]))
-
-    def fill(self, spans: Sequence[Span]) -> Any:
-        end = 0
-        for sequence, start, tokens, outputs in spans:
-            begin, end = end, end + len(tokens)
-            assert end <= len(self._tokens)
-            self._tokens[begin:end] = tokens
-            self._positions[begin:end] = np.arange(start, start + len(tokens))
-            self._id_pointers[begin:end] = self._id_addresses[sequence]
-            self._wants_logits[begin : end - outputs] = False
-            self._wants_logits[end - outputs : end] = True
-        self._struct.n_tokens = end
-        return self._struct

@@ -39,6 +39,8 @@ class TensorInfo(NamedTuple):
     ggml_type: int
     bytes: int
     elements: int
+    path: Path
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,25 @@ class ModelFiles:
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.bytes for tensor in self.tensors)
+
+    def find(self, part: str) -> TensorInfo | None:
+        """The first tensor with this in its name."""
+        return next((tensor for tensor in self.tensors if part in tensor.name), None)
+
+    @property
+    def borrows_memory(self) -> bool:
+        """Gemma 4's MTP head attends to its target's cells, and has none of its own."""
+        return self.architecture == "gemma4-assistant"
+
+    @property
+    def has_mtp_layers(self) -> bool:
+        return self.borrows_memory or self.find(".nextn.eh_proj.") is not None
+
+    @property
+    def is_head(self) -> bool:
+        """Whether it can only draft for another model."""
+        is_mtp_alone = self.has_mtp_layers and not self.find("blk.0.")
+        return self.architecture in ("eagle3", "dflash") or self.borrows_memory or is_mtp_alone
 
 
 def read_headers(paths: Sequence[Path]) -> ModelFiles:
@@ -67,9 +88,8 @@ def _read_header(path: Path) -> ModelFiles:
     if not header:
         raise ModelError(f"{path} is truncated or damaged: {log.reason}.")
     try:
-        tensors = tuple(_read_tensor(header, index) for index in range(_tensor_count(header)))
-        ends = (_tensor_offset(header, i) + tensor.bytes for i, tensor in enumerate(tensors))
-        end = _data_offset(header) + max(ends) if tensors else 0
+        tensors = tuple(_read_tensor(path, header, i) for i in range(_tensor_count(header)))
+        end = max((tensor.offset + tensor.bytes for tensor in tensors), default=0)
         key = _find_key(header, b"general.architecture")
         is_named = key >= 0 and _key_type(header, key) == _STRING
         architecture = _string(header, key).decode(errors="replace") if is_named else ""
@@ -80,12 +100,14 @@ def _read_header(path: Path) -> ModelFiles:
     return ModelFiles((path,), architecture, tensors)
 
 
-def _read_tensor(header: int, index: int) -> TensorInfo:
+def _read_tensor(path: Path, header: int, index: int) -> TensorInfo:
     return TensorInfo(
         _tensor_name(header, index).decode(errors="replace"),
         _tensor_type(header, index),
         _tensor_size(header, index),
         math.prod(_tensor_shape(header, index)[:4]),
+        path,
+        _data_offset(header) + _tensor_offset(header, index),
     )
 
 

@@ -4,16 +4,22 @@ import ctypes
 import os
 from functools import cache
 
+import numpy as np
+
 from paceline.errors import ModelError
+from paceline.native.arrays import Rows
 from paceline.native.header import ModelFiles
 from paceline.native.kernels import Kernels
-from paceline.native.library import llama
+from paceline.native.library import bind, llama
 from paceline.native.log import capture_log
 from paceline.native.params import ModelParams, uses_gpu
 from paceline.native.vocabulary import Vocabulary
 from paceline.options import LoadOptions
 
 _NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
+_copy_embeddings = bind(
+    "_Z24llama_model_get_tok_embdPK11llama_modelPf", ctypes.c_uint32, *[ctypes.c_void_p] * 2
+)
 
 
 @cache
@@ -26,7 +32,8 @@ class Model:
 
     `kernels` is an instruction set or "stock". A simulated model reads no weights and allocates
     nothing; it serves to learn what the real one would need. A coarse one trades a little accuracy
-    for speed, as only a draft model may.
+    for speed, as only a draft model may. MTP layers are loaded only if `mtp`. A head uses tensors
+    of its `target`, so it also uses that one's panels.
     """
 
     def __init__(
@@ -37,12 +44,15 @@ class Model:
         *,
         simulate: bool = False,
         coarse: bool = False,
+        mtp: bool = False,
+        target: "Model | None" = None,
     ) -> None:
         if options.numa:
             _init_numa(options.numa)
         self._params = ModelParams(
             options, stock_repacking=kernels == "stock" and options.repack, simulate=simulate
         )
+        self._params.struct.load_mtp = mtp
         paths = (ctypes.c_char_p * len(files.paths))(*map(os.fsencode, files.paths))
         with capture_log() as log:
             self.handle = llama.llama_model_load_from_splits(paths, len(paths), self._params.struct)
@@ -53,14 +63,20 @@ class Model:
         self.open_files = [path.open("rb") for path in files.paths]
         """Those that were loaded, whatever takes their names later."""
         self.kernels_name = kernels
-        self.kernels = None if kernels == "stock" or simulate else Kernels(kernels, coarse=coarse)
+        self._owns_kernels = not (kernels == "stock" or simulate or target)
+        self.kernels: Kernels | None = target.kernels if target else None
+        if self._owns_kernels:
+            self.kernels = Kernels(kernels, coarse=coarse)
         self.on_gpu = uses_gpu(options)
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
         self.parameters: int = llama.llama_model_n_params(self.handle)
         self.width: int = llama.llama_model_n_embd(self.handle)
+        self.output_width: int = llama.llama_model_n_embd_out(self.handle)
+        self.layers: int = llama.llama_model_n_layer(self.handle)
+        self.mtp_layers: int = llama.llama_model_n_layer_nextn(self.handle)
         self.training_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.sliding_window: int = llama.llama_model_n_swa(self.handle)
-        self.has_encoder: bool = llama.llama_model_has_encoder(self.handle)
+        self.has_encoder: bool = llama.llama_model_has_encoder(self.handle) and not files.is_head
         self.has_rope: bool = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
         self.has_recurrent_state: bool = llama.llama_model_is_recurrent(
             self.handle
@@ -93,6 +109,17 @@ class Model:
         source: bytes | None = llama.llama_model_chat_template(self.handle, None)
         return source.decode(errors="replace") if source else None
 
+    @property
+    def target_layers(self) -> tuple[int, ...]:
+        """Those of its target whose inputs a head reads."""
+        layers = llama.llama_model_target_layer_ids(self.handle)
+        return tuple(layers[i] for i in range(llama.llama_model_target_layer_ids_n(self.handle)))
+
+    def embedding_matrix(self) -> Rows:
+        values = np.empty(_copy_embeddings(self.handle, None), np.float32)
+        _copy_embeddings(self.handle, values.ctypes.data)
+        return values.reshape(self.vocabulary.size, -1)
+
     def metadata(self, key: str) -> str | None:
         """A short value from the file, as text."""
         buffer = ctypes.create_string_buffer(256)
@@ -100,7 +127,7 @@ class Model:
         return buffer.value.decode(errors="replace") if length >= 0 else None
 
     def close(self) -> None:
-        if self.kernels:
+        if self.kernels and self._owns_kernels:
             self.kernels.close()
         if self.handle:
             llama.llama_model_free(self.handle)

@@ -11,12 +11,16 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from paceline.errors import ModelError, PacelineError
 from paceline.folders import cache_folder
 from paceline.native.context import Context
+from paceline.native.head import HeadContext
 from paceline.native.header import ModelFiles, read_headers
+from paceline.native.hidden import Tap
 from paceline.native.library import llama
 from paceline.native.model import Model
 from paceline.options import LoadOptions
@@ -41,39 +45,83 @@ _CHILD = (
 _SOURCE_LINE = re.compile(r"^\S+\.(?:c|cpp|h):\d+: |^\s*what\(\):\s*")
 
 
+class Part(NamedTuple):
+    files: ModelFiles
+    options: LoadOptions
+
+
 def rehearse(files: ModelFiles, options: LoadOptions) -> None:
-    """Raise if loading `files` would end the process."""
+    """Raise if loading `files` would end the process. Other errors are left to the real load."""
+    if (failure := _try([Part(files, options)], ())) and failure.is_crash:
+        raise ModelError(
+            f"Cannot load {files.paths[0]}: libllama crashes on it with these options "
+            f"({failure.reason})."
+        )
+
+
+def obstacle(target: Part, taps: Sequence[Tap] = (), head: Part | None = None) -> str | None:
+    """Why a model that loads cannot give these hidden states, or run with this head."""
+    if not (failure := _try([target, *filter(None, [head])], taps)):
+        return None
+    if "layer input tensor is null" in failure.reason:
+        layers = ", ".join(str(tap) for tap in taps if isinstance(tap, int))
+        return f"libllama's {target.files.architecture} graph has no taps at layers {layers}"
+    return f"libllama crashes on it ({failure.reason})" if failure.is_crash else failure.reason
+
+
+class _Failure(NamedTuple):
+    reason: str
+    is_crash: bool
+
+
+def _try(parts: Sequence[Part], taps: Sequence[Tap]) -> _Failure | None:
     task = {
-        "paths": [str(path.resolve()) for path in files.paths],
-        "keywords": options.model_dump(mode="json", include=_RELEVANT),
+        "parts": [
+            {
+                "paths": [str(path.resolve()) for path in files.paths],
+                "keywords": options.model_dump(mode="json", include=_RELEVANT),
+            }
+            for files, options in parts
+        ],
+        "taps": taps,
     }
-    versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in map(os.stat, files.paths)]
+    stats = (path.stat() for part in parts for path in part.files.paths)
+    versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats]
     identity = json.dumps([task, versions, llama.__version__], sort_keys=True)
     passed = cache_folder() / "checked" / hashlib.sha256(identity.encode()).hexdigest()
     if os.access(passed, os.F_OK):
-        return
+        return None
     child = subprocess.run(
         [sys.executable, "-P", "-c", _CHILD],
         input=json.dumps({**task, "python_path": list(map(str, sys.path))}).encode(),
         capture_output=True,
         env={**os.environ, "GGML_NO_BACKTRACE": "1"},
     )
-    if child.returncode < 0:
+    if child.returncode:
         lines = child.stderr.decode(errors="replace").strip().splitlines()
         reason = _SOURCE_LINE.sub("", lines[-1]) if lines else f"signal {-child.returncode}"
-        raise ModelError(
-            f"Cannot load {files.paths[0]}: libllama crashes on it with these options ({reason})."
-        )
-    if child.returncode == 0:
-        with contextlib.suppress(OSError):  # a full or read-only cache only costs time
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            passed.touch()
+        return _Failure(reason.removesuffix("."), child.returncode < 0)
+    with contextlib.suppress(OSError):  # a full or read-only cache only costs time
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+    return None
 
 
-def _perform(paths: list[str], keywords: dict[str, object]) -> None:
-    options = LoadOptions.parse({**keywords, "model": paths[0], "device": "none"})
+def _perform(parts: list[dict[str, Any]], taps: list[Tap]) -> None:
+    def simulate(paths: list[str], keywords: Any, *, mtp: bool) -> tuple[Model, LoadOptions]:
+        options = LoadOptions.parse({**keywords, "model": paths[0], "device": "none"})
+        files = read_headers(list(map(Path, paths)))
+        return Model(files, options, "stock", simulate=True, mtp=mtp or files.is_head), options
+
     try:
-        model = Model(read_headers(list(map(Path, paths))), options, "stock", simulate=True)
-        Context(model, options, cells=min(options.step_tokens, _MOST_CELLS), outputs=1)
-    except PacelineError:
-        sys.exit(1)  # the parent will meet the same error, and survive it
+        model, options = simulate(**parts[0], mtp=False)
+        if model.files.is_head:
+            return  # its graph needs a target
+        target = Context(model, options, cells=min(options.step_tokens, _MOST_CELLS), outputs=1)
+        if taps:
+            target.tap(taps)
+            target.build_graph()
+        for head in parts[1:]:
+            HeadContext(*simulate(**head, mtp=True), target)
+    except PacelineError as error:
+        sys.exit(str(error))

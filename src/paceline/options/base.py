@@ -117,7 +117,10 @@ def as_flags(keywords: Mapping[str, Any]) -> Iterator[str]:
             yield flag_of(name if value else f"no_{name}")
             continue
         for each in value if isinstance(value, tuple | list) else [value]:
-            yield from (flag_of(name), str(each))
+            if isinstance(each, tuple | list):  # a flag with several values, which reads escapes
+                yield from (flag_of(name), *(text.replace("\\", "\\\\") for text in each))
+            else:
+                yield from (flag_of(name), str(each))
 
 
 def unknown_option(keyword: str, *kinds: type[Options]) -> OptionError:

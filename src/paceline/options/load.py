@@ -17,8 +17,8 @@ from pydantic import (
 from paceline.options.base import CommaSeparated, Names, Options, SwitchAsWord, option
 from paceline.options.speculation import (
     DRAFTERS,
+    FREE_DRAFTERS,
     MAX_DRAFT_TOKENS,
-    TRAINED_HEADS,
     canonical_drafters,
 )
 
@@ -52,6 +52,10 @@ def _parse_override(text: Any) -> Any:
         return key, readers[kind](value)
     except (KeyError, ValueError):
         raise ValueError("it should be KEY=TYPE:VALUE, with int, float, bool or str") from None
+
+
+def _pairs(value: Any) -> Any:
+    return list(value.items()) if isinstance(value, Mapping) else value
 
 
 class LoadOptions(Options):
@@ -115,7 +119,7 @@ class LoadOptions(Options):
         ("auto",), f"Drafters: auto, none, or a comma list of {', '.join(DRAFTERS)}."
     )
     spec_draft_model: Name | None = option(
-        None, "A small model with the same vocabulary, to draft with.", "-md --model-draft"
+        None, "A small model or a trained head, to draft with.", "-md --model-draft"
     )
     spec_draft_hf: str | None = option(
         None,
@@ -137,6 +141,61 @@ class LoadOptions(Options):
         2048, "How many of a request's tokens the draft model sees.", "-cd", ge=256, le=2**20
     )
     spec_adaptive: bool = option(True, "Draft only as much as pays; if off, draft fixed chains.")
+    spec_draft_sampling: Literal["probabilistic", "greedy"] = option(
+        "probabilistic", "Whether drafters guess with the request's own noise, or without."
+    )
+    spec_replace: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)] = option(
+        (),
+        "A text of the target's, and what a draft model of another vocabulary has for it.",
+        variable=False,
+    )
+
+    # Where drafters run
+    spec_draft_device: Names = option(
+        (), "As device; the target's if unset.", "-devd --device-draft", variable=False
+    )
+    spec_draft_ngl: int | Literal["auto", "all"] | None = option(
+        None,
+        "As gpu_layers; the target's if unset.",
+        "-ngld --gpu-layers-draft --n-gpu-layers-draft",
+        variable="N_GPU_LAYERS_DRAFT",
+    )
+    spec_draft_threads: int | None = option(
+        None,
+        "As threads; the target's if unset.",
+        "-td --threads-draft",
+        variable=False,
+        ge=-1,
+        le=_MAX_THREADS,
+    )
+    spec_draft_threads_batch: int | None = option(
+        None,
+        "As threads_batch.",
+        "-tbd --threads-batch-draft",
+        variable=False,
+        ge=-1,
+        le=_MAX_THREADS,
+    )
+    spec_draft_n_ubatch: int = option(0, "As ubatch_size; 0 is the target's.", ge=0, le=2**20)
+    spec_draft_type_k: CacheType = option(
+        "f16", "As cache_type_k.", "-ctkd --cache-type-k-draft", variable="SPEC_DRAFT_CACHE_TYPE_K"
+    )
+    spec_draft_type_v: CacheType = option(
+        "f16", "As cache_type_v.", "-ctvd --cache-type-v-draft", variable="SPEC_DRAFT_CACHE_TYPE_V"
+    )
+    spec_draft_cpu_moe: bool = option(
+        False, "As cpu_moe, which implies it.", "-cmoed --cpu-moe-draft"
+    )
+    spec_draft_n_cpu_moe: int | None = option(
+        None,
+        "As n_cpu_moe; the target's if unset.",
+        "-ncmoed --spec-draft-ncmoe --n-cpu-moe-draft",
+        ge=0,
+        le=4096,
+    )
+    spec_draft_override_tensor: Names = option(
+        (), "As override_tensor.", "-otd --override-tensor-draft", variable=False
+    )
 
     # Kernels and weights
     kernels: Literal["auto", "stock", "portable", "avx2", "avx512", "avx512-vnni"] = option(
@@ -151,7 +210,9 @@ class LoadOptions(Options):
     )
     check_tensors: bool = option(False, "Check the weights for invalid values.", variable=False)
     override_kv: Annotated[
-        tuple[Annotated[MetadataOverride, BeforeValidator(_parse_override)], ...], CommaSeparated
+        tuple[Annotated[MetadataOverride, BeforeValidator(_parse_override)], ...],
+        CommaSeparated,
+        BeforeValidator(_pairs),
     ] = option((), "Replace metadata: KEY=TYPE:VALUE.", variable=False)
     warmup: bool = option(True, "Run a pass at load, which repacks the weights.", variable=False)
 
@@ -258,7 +319,7 @@ class LoadOptions(Options):
     @classmethod
     def _known_drafters(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         for name in names:
-            if name in TRAINED_HEADS:
+            if name == "draft-lilicorr":
                 raise ValueError(f"{name} is not supported; use {', '.join(DRAFTERS)} or auto")
             if name not in ("auto", "none", *DRAFTERS):
                 raise ValueError(f"it should be auto, none, or some of {', '.join(DRAFTERS)}")
@@ -272,10 +333,12 @@ class LoadOptions(Options):
         listed = shares if isinstance(shares, list | tuple) else [shares]
         return [each.replace("/", ",") if isinstance(each, str) else each for each in listed]
 
-    @field_validator("override_kv", mode="before")
+    @field_validator("spec_replace")
     @classmethod
-    def _map_or_list(cls, overrides: Any) -> Any:
-        return list(overrides.items()) if isinstance(overrides, Mapping) else overrides
+    def _texts_to_replace(cls, pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+        if not all(target for target, _ in pairs):
+            raise ValueError("the target's text should not be empty")
+        return pairs
 
     @field_validator("override_kv")
     @classmethod
@@ -287,7 +350,7 @@ class LoadOptions(Options):
                 raise ValueError(f"a key or value should have 1 to {_MAX_OVERRIDE_BYTES} bytes")
         return overrides
 
-    @field_validator("override_tensor")
+    @field_validator("override_tensor", "spec_draft_override_tensor")
     @classmethod
     def _patterns_compile(cls, overrides: tuple[str, ...]) -> tuple[str, ...]:
         for override in overrides:
@@ -320,8 +383,14 @@ class LoadOptions(Options):
             raise ValueError("Name the model in exactly one of model, hf_repo and model_url")
         if self.spec_draft_model is not None and self.spec_draft_hf is not None:
             raise ValueError("Name the draft model in spec_draft_model or spec_draft_hf, not both")
-        if "draft-simple" in self.spec_type and self.draft_source is None:
-            raise ValueError("The drafter draft-simple needs a spec_draft_model")
+        for name in set(self.spec_type) - {"auto", "none", "draft-mtp", *FREE_DRAFTERS}:
+            if self.draft_source is None:
+                raise ValueError(f"The drafter {name} needs a spec_draft_model")
+        if 0 < self.spec_draft_n_ubatch < 2 * self.slots:
+            raise ValueError(
+                "There is no room for a draft token: spec_draft_n_ubatch must be at least twice "
+                f"parallel ({self.slots})"
+            )
         if self.spec_draft_n_min > self.draft_tokens:
             raise ValueError(f"spec_draft_n_min is above spec_draft_n_max ({self.draft_tokens})")
         if self.parallel > self.step_tokens:

@@ -29,10 +29,12 @@ class Sampler:
         *,
         piece: Callable[[int], bytes] = lambda token: b"",
         constraint: Constraint | None = None,
+        shares_noise: bool = True,
     ) -> None:
         self.seed = seed
         self.is_greedy = stages.is_greedy(options)
         self.constraint = constraint
+        self._shares_noise = shares_noise
         self._choice = options.choice
         self._prompt_length = prompt_length
         self._biased = np.fromiter(bias.keys(), np.intp)
@@ -74,7 +76,7 @@ class Sampler:
             pool = self._narrow(logits, history, mask)
         except DeadEndError:  # the target may never get here
             return 0, 0.0
-        if self.is_greedy:
+        if self.is_greedy or not self._shares_noise:
             pool = pool.keep(filters.top(pool.scores, _RIVALS))
             scores: filters.Scores = pool.scores.astype(np.float64)
         else:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from paceline.options import RequestOptions
-from paceline.options.speculation import MAX_DRAFT_TOKENS, canonical_drafters
+from paceline.options.speculation import MAX_DRAFT_TOKENS, canonical_drafters, meant_by
 from paceline.server import limits
 from paceline.server.errors import invalid
 
@@ -75,7 +75,8 @@ def request_keywords(fields: Mapping[str, Any], drafters: Sequence[str]) -> dict
     if isinstance(kinds := values.get("spec_type"), str):
         # Clients name whatever their last server had, which must not fail here.
         named = canonical_drafters(map(str.strip, kinds.split(",")))
-        values["spec_type"] = [name for name in named if name in ("none", *drafters)] or None
+        loaded = {"none", *drafters}
+        values["spec_type"] = [name for name in named if meant_by(name) & loaded] or None
     if "json_schema" in values and values.get("response_format") == {"type": "json_object"}:
         del values["response_format"]
     return {spellings[name]: value for name, value in values.items()}

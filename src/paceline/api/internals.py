@@ -1,0 +1,38 @@
+"""Reading a model's hidden states, from any thread but the compute thread."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from paceline.api.taps import switch_on
+from paceline.engine.compute_thread import compute_thread
+from paceline.errors import ModelError, OptionError, PromptTooLongError
+from paceline.native.arrays import Rows, Tokens
+from paceline.native.batch import Span
+from paceline.native.context import Context
+from paceline.native.hidden import check_taps
+
+
+def hidden_states(target: Context, ctx_size: int, tokens: Tokens, layers: Any) -> Rows:
+    """They come from a context of their own, whose passes take turns with the engine's steps."""
+    model, options = target.model, target.options
+    if not (taps := check_taps(layers, model)):
+        raise OptionError("Name at least one layer.")
+    if len(tokens) > ctx_size:
+        raise PromptTooLongError(len(tokens), ctx_size)
+
+    def read(start: int) -> Rows:
+        chunk = tokens[start : start + context.pass_tokens]
+        context.decode([Span(0, start, chunk, int(start + len(chunk) == len(tokens)))])
+        return context.hidden(0, taps)
+
+    alone = options.model_copy(update={"parallel": 1})
+    context = Context(model, alone, len(tokens), 1)
+    try:
+        if reason := switch_on(context, taps):
+            raise ModelError(f"Cannot read these hidden states: {reason}.")
+        starts = range(0, len(tokens), context.pass_tokens)
+        return np.concatenate([compute_thread.call(partial(read, start)) for start in starts])
+    finally:
+        compute_thread.post(context.close)  # after Ctrl-C, a pass may still be running

@@ -1,0 +1,1 @@
+"""Drafting with a model of another vocabulary, by way of the text."""
