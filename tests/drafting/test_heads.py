@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from paceline import LLM, DrafterError, ModelError, OptionError
+from paceline.api.lineup import choose_drafters
 from paceline.drafting.speculator import Speculator
 from support.caching import text
 from support.heads import HYBRID, LLAMA, PAIRS, VARIANTS, Pair, counts, recorded_counts
@@ -189,6 +190,31 @@ def test_a_guess_is_the_same_whoever_made_those_before_it(tiny, name):
         head.propose, seen = only_the_third, []
         llm.generate(text(30), max_tokens=5)
     assert seen == [usual[2]]
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_it_drafts_beside_a_cache_that_is_not_unified(tiny, expected, name):
+    prompts = [text(9 + 20 * seed, seed) for seed in range(3)]
+    with PAIRS[name].load(tiny, kv_unified=False, ctx_size=1024) as llm:
+        for prompt, reply in zip(prompts, llm.generate_many(prompts, **GREEDY), strict=True):
+            assert outcome(reply) == expected(PAIRS[name], prompt, **GREEDY)
+            assert reply.stats.draft_tokens > 50
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark"])
+def test_a_request_may_ask_for_a_longer_block(tiny, name):
+    with PAIRS[name].load(tiny, **GREEDY) as llm:
+        lengths = [len(drafting(llm.generate(text(9), spec_n_max=n))) for n in (None, 6, 20)]
+    assert lengths == [3, 6, 8 if name == "dspark" else 7]
+
+
+@pytest.mark.parametrize("name", ["mtp", "eagle3", "dflash"])
+def test_the_memory_kept_for_a_head_covers_its_cells(tiny, name):
+    with PAIRS[name].load(tiny) as llm:
+        loaded = llm._runtime._loaded
+        files, head = loaded.context.model.files, loaded.drafters[0]._context
+        reserve = choose_drafters(loaded.context.options, files).reserve(files)
+        assert reserve.per_cell * head.cells == head.host_memory().context
 
 
 def test_draft_dflash_names_its_whole_family(tiny):

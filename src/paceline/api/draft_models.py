@@ -12,6 +12,7 @@ from paceline.drafting.simple import DraftModel, shares_vocabulary
 from paceline.drafting.translation.drafter import TranslatingModel
 from paceline.engine.compute_thread import compute_thread
 from paceline.errors import DrafterError
+from paceline.models.fit import Reserve
 from paceline.native.context import Context
 from paceline.native.header import ModelFiles
 from paceline.native.rehearsal import rehearse
@@ -62,7 +63,9 @@ def open_draft_model(
     coarse = options.spec_adaptive and 2 * parameters < target.model.parameters
     rehearse(files, own_options)
     with ExitStack() as own:
-        context, _ = open_model(files, own_options, 2 * target.sequences, 0, own, coarse=coarse)
+        context, _ = open_model(
+            files, own_options, 2 * target.sequences, Reserve(), own, coarse=coarse
+        )
         if context.model.has_encoder or target.model.has_encoder:
             raise DrafterError("An encoder-decoder model cannot have or be a draft model.")
         ours, theirs = target.model.vocabulary, context.model.vocabulary

@@ -56,11 +56,10 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
     rehearse(files, options)
     mtp = _can_use_own_layers(lineup, files, options)
 
-    reserved = 2 * sum(each.weight_bytes for each in lineup.files.values() if each is not files)
     outputs = options.slots * (1 + draft_room)
     snapshots = min(draft_room, options.spec_draft_n_max or _SNAPSHOTS)
     context, cells = open_model(
-        files, options, outputs, reserved, resources, mtp=mtp, snapshots=snapshots
+        files, options, outputs, lineup.reserve(files), resources, mtp=mtp, snapshots=snapshots
     )
     ctx_size = _request_size(context, options, cells)
     rollback = compute_thread.call(lambda: choose_rollback(context, drafts=draft_room > 0))
@@ -79,7 +78,7 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
         drafters.append(drafter)
     for name, own_files in lineup.files.items():
         if name != "draft-simple":
-            longest = min(options.draft_tokens, draft_room, rollback.draft_room(1))
+            longest = min(draft_room, rollback.draft_room(1))
             drafters.append(open_head(name, own_files, context, longest, resources))
         elif draft_model := open_draft_model(own_files, context, ctx_size, resources):
             drafters.append(draft_model)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from paceline.engine.compute_thread import compute_thread
-from paceline.models.fit import fit
+from paceline.models.fit import Reserve, fit
 from paceline.native.context import Context
 from paceline.native.header import ModelFiles
 from paceline.native.model import Model
@@ -14,7 +14,7 @@ def open_model(
     files: ModelFiles,
     options: LoadOptions,
     outputs: int,
-    reserved: int,
+    reserve: Reserve,
     resources: ExitStack,
     *,
     coarse: bool = False,
@@ -22,7 +22,7 @@ def open_model(
     snapshots: int = 0,
 ) -> tuple[Context, int]:
     """The files must have been rehearsed. Also returns the cells that were asked for."""
-    plan = fit(files, options, outputs, reserved, snapshots)
+    plan = fit(files, options, outputs, reserve, snapshots)
     model = Model(files, options, plan.kernels, coarse=coarse, mtp=mtp)
     resources.callback(model.close)
     context = Context(model, options, plan.cells, outputs, snapshots)

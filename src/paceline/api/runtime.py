@@ -57,6 +57,10 @@ class Runtime:
             context, rollback, disk = loaded.context, loaded.rollback, None
             if folder := options.prompt_cache_dir:
                 disk = DiskTier(folder, options.prompt_cache_size, Origin.of(context))
+        except Exception:
+            # Unawaited, it could still be freeing as Python exits, which aborts the process.
+            compute_thread.call(self._resources.close)
+            raise
         except BaseException:
             # After Ctrl-C the warm-up may still be running, so this has to queue behind it.
             compute_thread.post(self._resources.close)

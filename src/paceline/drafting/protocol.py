@@ -24,6 +24,10 @@ class DraftRequest(Protocol):
         """How many more tokens the reply may have."""
 
     @property
+    def longest_draft(self) -> int:
+        """Its `spec_n_max`."""
+
+    @property
     def sequence(self) -> int:
         """Its slot, from 0 to `parallel`. The next turn of a chat tends to get the same one."""
 

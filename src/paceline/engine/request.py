@@ -125,6 +125,10 @@ class Request:
         return self._end - self._length
 
     @property
+    def longest_draft(self) -> int:
+        return self.bounds.n_max
+
+    @property
     def sequence(self) -> int:
         assert self.slot
         return self.slot.sequence

@@ -3,6 +3,7 @@
 import logging
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paceline.errors import ModelError, OptionError, ResourceError
 from paceline.native.context import Context, MemoryUse
@@ -27,11 +28,22 @@ class Fit:
     cells: int
 
 
+class Reserve(NamedTuple):
+    """Bytes to keep free for drafters: in all, and for each cell of the target's context."""
+
+    fixed: int = 0
+    per_cell: int = 0
+
+
 def fit(
-    files: ModelFiles, options: LoadOptions, outputs: int, reserved: int = 0, snapshots: int = 0
+    files: ModelFiles,
+    options: LoadOptions,
+    outputs: int,
+    reserve: Reserve = Reserve(),  # noqa: B008
+    snapshots: int = 0,
 ) -> Fit:
-    """Settle what the options leave open, with `reserved` bytes kept free for other models."""
-    room = int(available_memory() * _USABLE_SHARE) - reserved
+    """Settle what the options leave open."""
+    room = int(available_memory() * _USABLE_SHARE) - reserve.fixed
     kernels = _choose_kernels(files, options, room)
     with closing(Model(files, options, kernels, simulate=True)) as model:
 
@@ -41,7 +53,7 @@ def fit(
             trial = min(cells, 4 * _DEFAULT_CONTEXT)
             while True:
                 use = _simulate(model, options, trial, outputs, snapshots)
-                needed = (use.context + use.compute) * cells // trial
+                needed = (use.context + use.compute) * cells // trial + reserve.per_cell * cells
                 needed += _unswappable_weights(use, files, options, kernels, room)
                 if trial == cells or use.context * cells // trial > _HOPELESS * room:
                     return needed - room

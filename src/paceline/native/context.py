@@ -158,7 +158,7 @@ class Context:
 
     def build_graph(self) -> None:
         """As the next pass would, so that a rehearsal meets its assertions."""
-        _reserve_graph(self._handle, 1, 1, 1)
+        _reserve_graph(self._handle, *[self.sequences] * 3)  # tokens, sequences and outputs
 
     def warm_up(self) -> None:
         """Touch every weight once, so that the first request does not pay for it."""

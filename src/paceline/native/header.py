@@ -39,6 +39,7 @@ class TensorInfo(NamedTuple):
     ggml_type: int
     bytes: int
     elements: int
+    columns: int
     path: Path
     offset: int
 
@@ -106,6 +107,7 @@ def _read_tensor(path: Path, header: int, index: int) -> TensorInfo:
         _tensor_type(header, index),
         _tensor_size(header, index),
         math.prod(_tensor_shape(header, index)[:4]),
+        _tensor_shape(header, index)[0],
         path,
         _data_offset(header) + _tensor_offset(header, index),
     )

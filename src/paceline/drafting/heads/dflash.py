@@ -52,7 +52,8 @@ class DFlash(Head):
         if fresh := {t: d.request.tokens for d, t, _ in asked if t.is_current and not t.draft}:
             self._read(list(fresh))
             # Some graphs abort on blocks of unequal lengths.
-            masks = self._masks[: self._block_size() - 1]
+            wanted = self._first_row + max(draft.request.longest_draft for draft in drafts)
+            masks = self._masks[: min(wanted, self._block_size()) - 1]
             blocks = {track: np.append(tokens[-1], masks) for track, tokens in fresh.items()}
             spans = [Span(t.sequence, t.read, b, self._outputs(len(b))) for t, b in blocks.items()]
             scores = self._with_room(partial(self._context.feed, spans))
