@@ -1,5 +1,7 @@
 import functools
+import itertools
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +25,26 @@ def pytest_configure(config):
         cores = sorted(os.sched_getaffinity(0))
         index = int(worker["workerid"].removeprefix("gw"))
         os.sched_setaffinity(0, cores[index :: worker["workercount"]] or cores)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_machine():
+    """The controller is told made-up times, so that no test depends on how busy the machine is."""
+    from paceline.api import runtime
+
+    class Steady(runtime.Speculator):
+        def __init__(self, *arguments):
+            super().__init__(*arguments, clock=itertools.count(step=0.001).__next__)
+
+        def record_prompt(self, tokens, seconds):
+            super().record_prompt(tokens, 1 + 0.1 * tokens)
+
+        def record_pass(self, chains, generated, seconds):
+            tokens = sum(chain.pending + len(chain.links) for chain in chains)
+            super().record_pass(chains, generated, 1 + 0.1 * tokens)
+
+    with mock.patch.object(runtime, "Speculator", Steady):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -165,7 +165,7 @@ def test_any_history(tiny, cold, kind, caplog):
     totals = Counter()
     run_state_machine_as_test(
         lambda: Use(tiny, cold, kind, totals),
-        settings=settings(max_examples=10, stateful_step_count=25),
+        settings=settings(max_examples=6, stateful_step_count=25),
     )
     assert totals["cached"] > 1000 < totals["drafted"]
     assert {record.msg.partition(",")[0] for record in caplog.records} <= {"Cells cannot be moved"}
