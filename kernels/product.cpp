@@ -7,12 +7,22 @@ namespace {
 
 // The activations that meet a panel in one visit. They have to stay in the second-level cache.
 constexpr size_t kSweepBytes = 256 << 10;
-// About the memory's latency times its bandwidth, with room to spare.
-constexpr size_t kPrefetchBytes = 4096;
 // The weights that a thread claims at a time: microseconds of work, so that all finish together.
 constexpr size_t kItemBytes = 64 << 10;
 // Fetching a whole item ahead wastes one at each end of a thread's share, which has to be long.
 constexpr uint32_t kLongShareItems = 8;
+
+// A Skylake reads fastest in several streams, but a Zen 5 is a fifth faster in one, further ahead.
+bool prefers_one_stream() {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+// About the memory's latency times its bandwidth, with room to spare.
+size_t prefetch_bytes() { return prefers_one_stream() ? 8192 : 4096; }
 
 struct Token {
     int64_t matrix;
@@ -76,7 +86,7 @@ struct Plan {
                 const int begin = size * part / parts, length = size * (part + 1) / parts - begin;
                 // Several tiles take turns to fetch the next panel, so memory is busy during each.
                 const size_t offset =
-                    parts == 1 ? kPrefetchBytes : panel_bytes + panel_bytes * part / parts;
+                    parts == 1 ? prefetch_bytes() : panel_bytes + panel_bytes * part / parts;
                 tile_of.insert(tile_of.end(), length, tiles.size());
                 tiles.push_back({first + begin, length, offset, (kCacheLine - 1u) / parts + 1});
             }
@@ -118,8 +128,9 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     const uint32_t sweep_items = (panels.per_matrix - 1) / item_panels + 1;
     const size_t item_bytes = item_panels * panels.panel_bytes;
     // A full tile is limited by arithmetic, and gains nothing from faster memory.
-    const bool fetches_items =
-        sweep_items >= kLongShareItems * worker.count && plan.tiles[0].count < variant.tile_tokens;
+    const bool fetches_items = !prefers_one_stream() &&
+                               sweep_items >= kLongShareItems * worker.count &&
+                               plan.tiles[0].count < variant.tile_tokens;
     team.compute.share(worker, plan.sweeps.size() * sweep_items, [&](uint32_t item) {
         const Sweep& sweep = plan.sweeps[item / sweep_items];
         const int64_t first = item % sweep_items * item_panels;
