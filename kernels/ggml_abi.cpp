@@ -113,8 +113,11 @@ bool is_hadamard_product(const Tensor& node) {
 }
 
 bool is_weight(const Tensor& tensor) {
-    return tensor.buffer && !tensor.view_src && api.buffer_is_host(tensor.buffer) &&
-           api.buffer_usage(tensor.buffer) == kWeightsUsage;
+    if (!tensor.buffer || tensor.view_src || !api.buffer_is_host(tensor.buffer)) return false;
+    // libllama does not mark the buffers of an adapter as weights.
+    const std::string_view name = tensor.name;
+    return api.buffer_usage(tensor.buffer) == kWeightsUsage || name.ends_with(".lora_a") ||
+           name.ends_with(".lora_b");
 }
 
 bool is_file_mapped(const Tensor& tensor) {

@@ -1,5 +1,6 @@
 import functools
 import itertools
+import logging
 import os
 from unittest import mock
 
@@ -30,9 +31,9 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def steady_machine():
     """The controller is told made-up times, so that no test depends on how busy the machine is."""
-    from paceline.api import runtime
+    from paceline.api import text_runtime
 
-    class Steady(runtime.Speculator):
+    class Steady(text_runtime.Speculator):
         def __init__(self, *arguments):
             super().__init__(*arguments, clock=itertools.count(step=0.001).__next__)
 
@@ -43,7 +44,7 @@ def steady_machine():
             tokens = sum(chain.pending + len(chain.links) for chain in chains)
             super().record_pass(chains, generated, 1 + 0.1 * tokens)
 
-    with mock.patch.object(runtime, "Speculator", Steady):
+    with mock.patch.object(text_runtime, "Speculator", Steady):
         yield
 
 
@@ -68,3 +69,13 @@ def smol():
     from paceline import pull  # OpenMP counts the cores when it is loaded
 
     return functools.cache(lambda quant: pull(f"HuggingFaceTB/SmolLM2-135M-Instruct:{quant}"))
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """A command that runs in this process takes the log over."""
+    yield
+    for name in ("paceline", "paceline.llama"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)

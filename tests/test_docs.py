@@ -9,7 +9,9 @@ from paceline.options.server import ServerOptions
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["../README", "python", "drafters", "tools", "caches"])
+@pytest.mark.parametrize(
+    "page", ["../README", "python", "drafters", "tools", "caches", "embeddings"]
+)
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
     assert examples

@@ -2,13 +2,24 @@
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.api.conversations import SlotFile
+from paceline.api.infill import Infill
 from paceline.api.info import ModelInfo
 from paceline.api.llm import LLM
 from paceline.api.streams import AsyncStream, Stream
 from paceline.caching.folder import CachedConversation, clear_conversations, list_conversations
 from paceline.chat import Message
 from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, HiddenStates, Verdict
-from paceline.engine.results import Acceptance, Chunk, Metrics, Reply, Stats, Timing, ToolCall
+from paceline.embedding.ranking import Ranked
+from paceline.engine.results import (
+    Acceptance,
+    Canvas,
+    Chunk,
+    Metrics,
+    Reply,
+    Stats,
+    Timing,
+    ToolCall,
+)
 from paceline.errors import (
     BatchError,
     CacheError,
@@ -25,7 +36,9 @@ from paceline.errors import (
     PromptTooLongError,
     ResourceError,
 )
+from paceline.media.medium import Audio, Image
 from paceline.models import CachedModel, list_models, pull
+from paceline.native.adapters import Adapter
 from paceline.native.devices import Device, list_devices
 from paceline.sampling.logprobs import TokenLogprob
 
@@ -34,12 +47,15 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Acceptance",
+    "Adapter",
     "AsyncLLM",
     "AsyncStream",
+    "Audio",
     "BatchError",
     "CacheError",
     "CachedConversation",
     "CachedModel",
+    "Canvas",
     "Chunk",
     "ClosedError",
     "DeadEndError",
@@ -52,6 +68,8 @@ __all__ = [
     "GenerationError",
     "Guess",
     "HiddenStates",
+    "Image",
+    "Infill",
     "Message",
     "Metrics",
     "ModelError",
@@ -61,6 +79,7 @@ __all__ = [
     "PacelineError",
     "PromptError",
     "PromptTooLongError",
+    "Ranked",
     "Reply",
     "ResourceError",
     "SlotFile",

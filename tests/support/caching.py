@@ -1,8 +1,10 @@
 """What the tests of caches share."""
 
 import contextlib
+import threading
 from unittest import mock
 
+from paceline.engine.compute_thread import compute_thread
 from paceline.native.context import Context
 from support.tiny_models import BOS, words
 
@@ -35,3 +37,14 @@ def passes(path):
 
 def tokens_in(seen):
     return sum(len(span.tokens) for spans in seen for span in spans)
+
+
+@contextlib.contextmanager
+def held_up():
+    """Nothing is computed meanwhile, so what is posted arrives together."""
+    release = threading.Event()
+    compute_thread.post(release.wait)
+    try:
+        yield
+    finally:
+        release.set()

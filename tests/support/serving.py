@@ -8,7 +8,7 @@ import anthropic
 import httpx2
 import openai
 
-from paceline.api.runtime import Runtime
+from paceline.api.kinds import open_runtime
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
 from paceline.server.listening import Server
@@ -45,7 +45,7 @@ def serving(model, *, drafters=(), loads=True, **options):
     options |= {"model": model, "port": 0}
     load, server_options, defaults = pick(LoadOptions), pick(ServerOptions), pick(RequestOptions)
     assert not options
-    server = Server(server_options, lambda: Runtime(load, defaults, drafters))
+    server = Server(server_options, lambda: open_runtime(load, defaults, drafters))
     with contextlib.closing(server):
         if loads:
             server.service.load()

@@ -304,3 +304,4 @@ LAYOUTS = {
         *(mamba, qwen35, bitnet, t5, bert, cogvlm, step35, gemma4),
     )
 }
+DIFFUSION_LAYOUTS = {"dream": qwen2, "llada": llama, "llada-moe": qwen3moe, "rnd1": qwen3moe}

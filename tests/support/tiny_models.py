@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType, quants
 
 from support.head_layouts import HEAD_LAYOUTS
-from support.tiny_layouts import LAYOUTS, Sizes
+from support.tiny_layouts import DIFFUSION_LAYOUTS, LAYOUTS, Sizes
 
 KINDS = tuple(LAYOUTS)
 
@@ -83,7 +83,7 @@ def write_model(
     tensors=None,
     shards=1,
 ):
-    """Write a model of one of the `KINDS` or a head of `HEAD_LAYOUTS`, and return the path to load.
+    """Write a model of `LAYOUTS`, `DIFFUSION_LAYOUTS` or `HEAD_LAYOUTS`, and return its path.
 
     noise: how far the weights stray from those of `seed`; at 0.03 a drafter is right 4 times in 5.
     weight_type: a name such as "Q8_0". The default is F32, or TQ2_0 for bitnet.
@@ -109,7 +109,7 @@ def write_model(
     tokens = VOCABULARY_SIZE + len(extras) + padding
     width = width or default_width
     sizes = Sizes(width, layers, tokens, context_length, sliding_window, *state, mtp)
-    architecture, lay_out = HEAD_LAYOUTS.get(kind) or (kind, LAYOUTS[kind])
+    architecture, lay_out = HEAD_LAYOUTS.get(kind) or (kind, (LAYOUTS | DIFFUSION_LAYOUTS)[kind])
     layout, tensors = lay_out(sizes), tensors or {}
     shapes = {name: shape for name, shape in layout.shapes.items() if name not in tensors}
     if tied:
@@ -121,7 +121,9 @@ def write_model(
         **{f"{architecture}.{key}": value for key, value in layout.keys.items()},
         **_tokenizer_keys(VOCABULARIES[vocabulary], extras, padding, duplicate_token),
         "tokenizer.chat_template": chat_template,
-        "tokenizer.ggml.mask_token_id": MASK if architecture == "dflash" else None,
+        "tokenizer.ggml.mask_token_id": MASK
+        if architecture in ("dflash", *DIFFUSION_LAYOUTS)
+        else None,
         **{key.replace("{arch}", architecture): value for key, value in (metadata or {}).items()},
     }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.api.info import ModelInfo
 from paceline.api.intake import Conversation
-from paceline.api.runtime import Runtime
+from paceline.api.kinds import open_runtime
 from paceline.drafting.protocol import Drafter
 from paceline.engine.results import Metrics
 from paceline.options import LoadOptions, RequestOptions
@@ -36,7 +36,7 @@ class BaseLLM:
                 defaults[keyword] = value
             else:
                 raise unknown_option(keyword, LoadOptions, RequestOptions)
-        self._runtime = Runtime(
+        self._runtime = open_runtime(
             LoadOptions.parse(load), RequestOptions.parse(defaults), list(drafters or ())
         )
         weakref.finalize(self, self._runtime.abandon).atexit = False

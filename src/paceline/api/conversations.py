@@ -62,6 +62,8 @@ class Conversations:
         self._slot(index)
         saved = read_file(path := Path(path).expanduser(), self._origin)
         size, count = path.stat().st_size, len(saved.tokens)
+        if not self._context.model.adapters.can_make(saved.adapters):
+            raise CacheError(f"Cannot restore {path}: it was saved with other adapters.")
         if count > (capacity := self._cache.slots.capacity):
             raise CacheError(
                 f"Cannot restore {path}: it has {count:,} tokens, and a slot holds {capacity:,}."

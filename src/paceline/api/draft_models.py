@@ -17,6 +17,7 @@ from paceline.native.context import Context
 from paceline.native.header import ModelFiles
 from paceline.native.rehearsal import rehearse
 from paceline.options import LoadOptions
+from paceline.options.adapters import AdapterOptions
 from paceline.options.speculation import MAX_DRAFT_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ _ROPE = (
 def draft_options(options: LoadOptions, *, keeps_rope: bool = False) -> LoadOptions:
     """The target's, without what describes its file, and with each `spec_draft_` one in place."""
     reset = ("override_kv", "kv_unified", "moe_cache_mib", *(() if keeps_rope else _ROPE))
+    reset += tuple(AdapterOptions.model_fields)
     step = options.spec_draft_n_ubatch or max(options.step_tokens, 2 * options.slots)
     threads = options.spec_draft_threads
     given: dict[str, Any] = {

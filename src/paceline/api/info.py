@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from paceline.native.adapters import Adapter
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
@@ -26,6 +28,10 @@ class ModelInfo:
     inexact_reason: str | None
     rollback: str = "trim"
     """How a rejected guess is taken back: by trim, snapshots or replay, or none."""
+    modalities: tuple[str, ...] = ("text",)
+    """What a prompt may hold: text, image and audio."""
+    adapters: tuple[Adapter, ...] = ()
+    control_vectors: tuple[Adapter, ...] = ()
 
     @property
     def exact(self) -> bool:

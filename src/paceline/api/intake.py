@@ -4,13 +4,15 @@ import contextlib
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from paceline.api.loading import Loaded
+from paceline.api.prompts import Prompt as Prompt
+from paceline.api.prompts import Prompts
 from paceline.api.reading import ChatReader
 from paceline.caching.cache import Claim
 from paceline.chat import Chat, ChatTemplate, Message, Turn
@@ -18,9 +20,12 @@ from paceline.chat.boundaries import turn_ends
 from paceline.drafting.chain import Bounds
 from paceline.drafting.forced import Forced
 from paceline.engine.output import Output
+from paceline.engine.prompt import Cells
 from paceline.engine.request import Listener, Request, Shift
 from paceline.errors import OptionError, PromptError, PromptTooLongError
+from paceline.native.adapters import Blend
 from paceline.native.arrays import Tokens
+from paceline.native.cells import text_end, text_of
 from paceline.native.model import Model
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.speculation import meant_by
@@ -29,7 +34,6 @@ from paceline.sampling.grammars import requested_grammar
 from paceline.sampling.lexicon import Lexicon
 from paceline.sampling.sampler import Sampler
 
-Prompt: TypeAlias = str | Sequence[int] | Tokens
 Conversation: TypeAlias = Sequence[Message]
 
 _FILE_DEFAULTS = {
@@ -46,7 +50,6 @@ _FILE_DEFAULTS = {
 _RENDER_ARGUMENTS = {"self", "messages"}
 _FORMS = ("json_schema", "response_format", "grammar", "regex")  # a request's own replaces any
 _NEVER_KEPT = 4  # tokens at the end of a context, so that a shift has some to drop
-_QUICKLY_TOKENIZED = 100_000  # characters
 
 
 class Messages(NamedTuple):
@@ -57,14 +60,21 @@ class Messages(NamedTuple):
 
 class Intake:
     def __init__(
-        self, loaded: Loaded, options: LoadOptions, defaults: RequestOptions, template: str | None
+        self,
+        loaded: Loaded,
+        options: LoadOptions,
+        defaults: RequestOptions,
+        template: str | None,
+        sampler: type[Sampler],
     ) -> None:
+        self._sampler = sampler
         self._loaded = loaded
         self._model = loaded.context.model
         self._vocabulary = vocabulary = self._model.vocabulary
         self._load_options = options
         self._defaults = _file_defaults(self._model) | defaults.given()
         self._lexicon = lru_cache(maxsize=4)(partial(Lexicon, vocabulary))
+        self.prompts = Prompts(loaded)
         self.chat = Chat(
             ChatTemplate(
                 template or self._model.chat_template,
@@ -73,6 +83,7 @@ class Intake:
                 jinja=options.jinja,
             ),
             vocabulary,
+            options if loaded.media else None,
         )
 
     def options(self, keywords: Mapping[str, Any]) -> RequestOptions:
@@ -95,6 +106,7 @@ class Intake:
         if options.ignore_eos and options.constraint_name:
             raise OptionError(f"ignore_eos cannot be combined with {options.constraint_name}.")
         self._bias(options)
+        self._blend(options)
         return options
 
     def check_defaults(self) -> None:
@@ -114,12 +126,14 @@ class Intake:
         if isinstance(prompt, Messages):
             turn = self.chat.turn(prompt.conversation, options)
             self.check_length(turn.text)
-            tokens = self.tokens(turn.tokenize())
+            tokens, media = self.prompts.of_turn(turn, self._loaded.ctx_size)
             if turn.parser:
                 # It reads step by step, since a whole reply at once would hold the others up.
                 listener, streams = ChatReader(turn.parser, listener, streams=streams), True
         else:
-            tokens = self.tokens(prompt)
+            tokens, media = self.prompts.of_raw(prompt, options)
+        if not len(tokens):
+            raise PromptError("The prompt is empty.")
         encoder_input = None
         if self._model.has_encoder:
             if len(tokens) > (most := self._loaded.context.pass_tokens):
@@ -133,17 +147,18 @@ class Intake:
 
         preserved = {text for text in options.preserved_tokens if text in self._vocabulary.controls}
         lexicon = self._lexicon(frozenset(preserved).union(turn.shown if turn else ()))
-        constraint = _constraint(lexicon, len(tokens), options, turn)
+        text_length = len(text_of(tokens))
+        constraint = _constraint(lexicon, text_length, options, turn)
         seed = options.seed if options.seed >= 0 else secrets.randbits(32)
-        bias = self._bias(options)
+        bias, blend = self._bias(options), self._blend(options)
         return Request(
             tokens,
             max_tokens=options.max_tokens,
             ctx_size=self._loaded.ctx_size,
-            sampler=Sampler(
+            sampler=self._sampler(
                 options,
                 seed,
-                len(tokens),
+                text_length,
                 bias,
                 piece=lexicon.piece,
                 constraint=constraint,
@@ -151,54 +166,51 @@ class Intake:
             ),
             output=Output(lexicon, options, streams=streams),
             bounds=self._bounds(options, is_constrained=constraint is not None),
-            claim=self._claim(tokens, options, turn),
+            claim=self._claim(Cells(tokens, media), options, turn, blend),
             listener=listener,
             streams=streams,
             reports_progress=options.return_progress,
-            shift=self._shift(len(tokens), options) if options.context_shift else None,
+            shift=self._shift(Cells(tokens, media), options) if options.context_shift else None,
             encoder_input=encoder_input,
+            media=media,
+            blend=blend,
         )
 
     def check_length(self, text: str) -> None:
-        """Refuse a text that is far too long, without the time that tokenizing it would take."""
-        ctx_size, vocabulary = self._loaded.ctx_size, self._vocabulary
-        length = max(8 * ctx_size, _QUICKLY_TOKENIZED)
-        while vocabulary.has_text and length < len(text):
-            count = len(vocabulary.tokenize(text[:length], add_special=False))
-            fewest = count - vocabulary.longest_piece  # the cut may have split a token
-            if fewest >= ctx_size:
-                raise PromptTooLongError(fewest, ctx_size)
-            length *= 4
+        self.prompts.check_length(text)
 
     def tokens(self, prompt: Prompt) -> Tokens:
-        if isinstance(prompt, str):
-            self.check_length(prompt)
-            tokens = self._vocabulary.tokenize(prompt, add_special=True)
-        elif isinstance(prompt, bytes | bytearray | Mapping | Set):
-            raise PromptError(f"A prompt is a string or token ids, not {type(prompt).__name__}.")
-        else:
-            tokens = self._vocabulary.check(prompt)
-        if not len(tokens):
-            raise PromptError("The prompt is empty.")
-        return tokens
+        return self.prompts.tokens(prompt)
 
-    def _claim(self, tokens: Tokens, options: RequestOptions, turn: Turn | None) -> Claim:
+    def _blend(self, options: RequestOptions) -> Blend:
+        return self._model.adapters.blend(options.lora, options.control_vectors)
+
+    def _claim(
+        self, cells: Cells, options: RequestOptions, turn: Turn | None, blend: Blend
+    ) -> Claim:
+        tokens, media = cells
         boundaries: list[int] = []
         if self._loaded.rollback.needs_checkpoints and self._load_options.ctx_checkpoints:
-            boundaries = (turn and turn.boundaries(tokens)) or turn_ends(tokens, self._vocabulary)
+            boundaries = turn.boundaries(tokens) if turn and not media else []
+            boundaries = boundaries or turn_ends(tokens, self._vocabulary)
+        cuts = {text_end(tokens, min(boundary, len(tokens) - 1)) for boundary in boundaries}
         return Claim(
             # A decoder's state depends on what was encoded, which its tokens do not tell.
             reuses=options.cache_prompt and not self._model.has_encoder,
             key=options.cache_key,
             slot=options.id_slot if options.id_slot >= 0 else None,
-            shortest_move=options.n_cache_reuse,
-            boundaries=sorted({min(boundary, len(tokens) - 1) for boundary in boundaries} - {0}),
+            shortest_move=0 if media else options.n_cache_reuse,
+            boundaries=sorted(cuts - {0}),
+            adapters=blend.labels,
         )
 
-    def _shift(self, prompt_length: int, options: RequestOptions) -> Shift:
+    def _shift(self, cells: Cells, options: RequestOptions) -> Shift | None:
+        """Media are never dropped, so there is none if they fill the context."""
         size = self._loaded.ctx_size
-        kept = prompt_length if options.n_keep < 0 else options.n_keep + self._vocabulary.adds_bos
+        kept = len(cells.ids) if options.n_keep < 0 else options.n_keep + self._vocabulary.adds_bos
         kept = max(0, min(kept, size - _NEVER_KEPT))
+        if cells.media and (kept := max(kept, cells.media[-1].end + 1)) > size - _NEVER_KEPT:
+            return None
         return Shift(kept, min(options.n_discard or (size - kept) // 2, size - kept - 1))
 
     def _bias(self, options: RequestOptions) -> dict[int, float]:

@@ -17,6 +17,8 @@ from paceline.native.hidden import check_taps
 def hidden_states(target: Context, ctx_size: int, tokens: Tokens, layers: Any) -> Rows:
     """They come from a context of their own, whose passes take turns with the engine's steps."""
     model, options = target.model, target.options
+    if not target.can_generate:
+        raise ModelError("An embedding or diffusion model gives no hidden states.")
     if not (taps := check_taps(layers, model)):
         raise OptionError("Name at least one layer.")
     if len(tokens) > ctx_size:

@@ -8,8 +8,10 @@ from typing import Any, Literal, Self, overload
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
 from paceline.api.conversations import SlotFile
+from paceline.api.embedder import Inputs
 from paceline.api.intake import Conversation, Messages, Prompt
 from paceline.api.streams import Stream
+from paceline.embedding.ranking import Ranked
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
 from paceline.native.arrays import Rows
@@ -102,6 +104,36 @@ class LLM(BaseLLM):
     ) -> list[Any]:
         """As `generate_many`, for conversations."""
         return self._many(conversations, return_errors, progress, options, is_chat=True)
+
+    def embed(
+        self,
+        inputs: Inputs,
+        *,
+        embd_normalize: int | None = None,
+        dimensions: int | None = None,
+        truncate: bool | int = False,
+    ) -> Rows:
+        """A row for each input of a list, or one vector for a single input.
+
+        `dimensions` keeps only the first values. `truncate` cuts a text that is too long, to the
+        most that the model takes or to the number of tokens given.
+        """
+        return self._runtime.embedder.embed(inputs, embd_normalize, dimensions, truncate).result()
+
+    def embed_tokens(self, inputs: Inputs, *, truncate: bool | int = False) -> list[Rows]:
+        """For each input, an array with a row for each token. The pooling must be none."""
+        return self._runtime.embedder.embed_tokens(inputs, truncate).result()
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool | int = False,
+    ) -> list[Ranked]:
+        """The documents by their relevance to the query, the best first."""
+        return self._runtime.embedder.rerank(query, documents, top_n, truncate).result()
 
     def hidden_states(self, prompt: Prompt, layers: Sequence[Tap]) -> Rows:
         """A row for each token: the inputs of these layers side by side, in the order given.

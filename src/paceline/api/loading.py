@@ -9,6 +9,7 @@ from pathlib import Path
 from paceline.api.draft_models import open_draft_model
 from paceline.api.heads import head_part, open_head
 from paceline.api.lineup import Lineup, check_own_drafters, choose_drafters
+from paceline.api.media import MediaReader, find_projector, open_projector
 from paceline.api.opening import open_model
 from paceline.api.taps import switch_on
 from paceline.caching.rollback import Rollback, choose_rollback
@@ -41,26 +42,31 @@ class Loaded:
     drafters: Sequence[Drafter]
     draft_room: int
     """The longest draft that fits a pass."""
+    media: MediaReader | None = None
 
 
-def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: ExitStack) -> Loaded:
+def load(
+    files: ModelFiles, options: LoadOptions, extra_drafters: Sequence[Drafter], resources: ExitStack
+) -> Loaded:
     """Everything that has to be closed is put on `resources`."""
-    if not options.device and options.gpu_layers != 0 and (advice := unusable_gpu_advice()):
-        logger.warning(advice)
-    files = _find_target(options)
     if files.is_head:
         raise ModelError(f"{files.paths[0]} is a trained head; give it as spec_draft_model.")
     lineup = choose_drafters(options, files)
     check_own_drafters(extra_drafters, lineup)
     draft_room = _draft_room(options) if lineup.names or extra_drafters else 0
     rehearse(files, options)
+    projector = find_projector(files, options)
     mtp = _can_use_own_layers(lineup, files, options)
 
     outputs = options.slots * (1 + draft_room)
     snapshots = min(draft_room, options.spec_draft_n_max or _SNAPSHOTS)
+    reserve = lineup.reserve(files)
+    if projector:  # its weights, and about as much again to compute in
+        reserve = reserve._replace(fixed=reserve.fixed + 2 * projector.weight_bytes)
     context, cells = open_model(
-        files, options, outputs, lineup.reserve(files), resources, mtp=mtp, snapshots=snapshots
+        files, options, outputs, reserve, resources, mtp=mtp, snapshots=snapshots
     )
+    media = open_projector(projector, context, resources) if projector else None
     ctx_size = _request_size(context, options, cells)
     rollback = compute_thread.call(lambda: choose_rollback(context, drafts=draft_room > 0))
     if draft_room and not rollback.draft_room(1):
@@ -68,7 +74,7 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
             "Decoding without speculation: a %s model's recurrent state cannot be rolled back.",
             files.architecture,
         )
-        return Loaded(context, rollback, ctx_size, (), 0)
+        return Loaded(context, rollback, ctx_size, (), 0, media)
 
     drafters: list[Drafter] = [Forced(), Lookup(), Recycle()]
     drafters = [drafter for drafter in drafters if drafter.name in lineup.free]
@@ -82,7 +88,12 @@ def load(options: LoadOptions, extra_drafters: Sequence[Drafter], resources: Exi
             drafters.append(open_head(name, own_files, context, longest, resources))
         elif draft_model := open_draft_model(own_files, context, ctx_size, resources):
             drafters.append(draft_model)
-    return Loaded(context, rollback, ctx_size, drafters, draft_room)
+    return Loaded(context, rollback, ctx_size, drafters, draft_room, media)
+
+
+def refuse_drafters(subject: str, options: LoadOptions, drafters: Sequence[Drafter]) -> None:
+    if drafters or options.spec_draft_model or options.spec_draft_hf:
+        raise DrafterError(f"{subject} does not decode token by token, so it takes no drafter.")
 
 
 def _can_use_own_layers(lineup: Lineup, files: ModelFiles, options: LoadOptions) -> bool:
@@ -112,7 +123,9 @@ def _draft_room(options: LoadOptions) -> int:
     return min(room, MAX_DRAFT_TOKENS)
 
 
-def _find_target(options: LoadOptions) -> ModelFiles:
+def find_target(options: LoadOptions) -> ModelFiles:
+    if not options.device and options.gpu_layers != 0 and (advice := unusable_gpu_advice()):
+        logger.warning(advice)
     if not options.shard:
         first = resolve_model(
             options.source,

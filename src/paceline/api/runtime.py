@@ -3,46 +3,69 @@
 import atexit
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from paceline.api.conversations import Conversations
+from paceline.api.embedder import Embedder
+from paceline.api.infill import Infill
 from paceline.api.info import ModelInfo
 from paceline.api.intake import Conversation, Intake, Messages, Prompt
 from paceline.api.internals import hidden_states
-from paceline.api.loading import load
-from paceline.caching.cache import PromptCache
-from paceline.caching.disk import DiskTier
-from paceline.caching.origin import Origin
-from paceline.caching.slots import SlotPool
-from paceline.caching.store import Store
+from paceline.api.loading import Loaded
 from paceline.chat import Chat
 from paceline.chat.template import given_template
-from paceline.drafting.adaptive import AdaptiveController
-from paceline.drafting.controller import FixedController
 from paceline.drafting.protocol import Drafter
-from paceline.drafting.speculator import Speculator
 from paceline.engine.compute_thread import compute_thread
-from paceline.engine.engine import Engine
 from paceline.engine.request import Listener, Request
 from paceline.engine.results import Metrics
-from paceline.errors import ClosedError
-from paceline.native.arrays import Rows
+from paceline.errors import CacheError, ClosedError
+from paceline.native.arrays import Rows, Tokens
+from paceline.native.header import ModelFiles
 from paceline.native.hidden import Tap
 from paceline.native.params import thread_counts
 from paceline.native.vocabulary import Vocabulary
 from paceline.options import LoadOptions, RequestOptions
+from paceline.sampling.sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
-# Copying a conversation for its file holds the engine up, so turns that follow at once go first.
-_PAUSE_SECONDS = 0.5
+
+class Stepper(Protocol):
+    """An engine. All but `metrics` and `running` belongs to the compute thread."""
+
+    @property
+    def requests(self) -> list[Request]: ...
+
+    @property
+    def running(self) -> list[Request]: ...
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    @property
+    def metrics(self) -> Metrics: ...
+
+    def add(self, request: Request) -> None: ...
+
+    def cancel(self, request: Request) -> None: ...
+
+    def step(self) -> None: ...
 
 
-class Runtime:
+class Runtime(ABC):
+    """A subclass for each kind of model says how that is loaded, and what answers requests."""
+
+    _sampler: type[Sampler] = Sampler
+
     def __init__(
-        self, options: LoadOptions, defaults: RequestOptions, drafters: Sequence[Drafter]
+        self,
+        files: ModelFiles,
+        options: LoadOptions,
+        defaults: RequestOptions,
+        drafters: Sequence[Drafter],
     ) -> None:
         self._options = options
         self._readers = 0  # callers that need the vocabulary to stay alive
@@ -51,12 +74,12 @@ class Runtime:
         self._resources = ExitStack()
         template = given_template(options)
         try:
-            self._loaded = loaded = load(options, drafters, self._resources)
-            self._intake = Intake(loaded, options, defaults, template)
+            self._loaded = loaded = self._load(files, drafters)
+            self._vocabulary = loaded.context.model.vocabulary
+            self._intake = Intake(loaded, options, defaults, template, self._sampler)
             self._intake.check_defaults()
-            context, rollback, disk = loaded.context, loaded.rollback, None
-            if folder := options.prompt_cache_dir:
-                disk = DiskTier(folder, options.prompt_cache_size, Origin.of(context))
+            self._engine = self._start_engine()
+            self._embedder = Embedder(loaded, self._intake.prompts, self._open, self._resources)
         except Exception:
             # Unawaited, it could still be freeing as Python exits, which aborts the process.
             compute_thread.call(self._resources.close)
@@ -65,25 +88,37 @@ class Runtime:
             # After Ctrl-C the warm-up may still be running, so this has to queue behind it.
             compute_thread.post(self._resources.close)
             raise
-        self._vocabulary = context.model.vocabulary
-        adaptive = AdaptiveController(
-            lockstep=rollback.is_recurrent,
-            replays=rollback.replays,
-            blocks=[drafter.name for drafter in loaded.drafters if drafter.drafts_blocks],
-        )
-        controller = adaptive if options.spec_adaptive else FixedController()
-        speculator = Speculator(loaded.drafters, controller, self._vocabulary.size)
-        slots = SlotPool(context, rollback, speculator)
-        self._store = Store(context, slots, disk)
-        self._resources.callback(self._store.close)
-        self._pause: threading.Timer | None = None
-        cache = PromptCache(context, slots, self._store)
-        self._engine = Engine(context, cache, speculator)
-        self.conversations = Conversations(context, cache, self._engine, self._open)
-        self.parallel = context.sequences
+        self.parallel = loaded.context.sequences
         self.cancellations = 0
         atexit.register(self.close)
         logger.info("%s", self.info)
+
+    @abstractmethod
+    def _load(self, files: ModelFiles, drafters: Sequence[Drafter]) -> Loaded:
+        """Everything that has to be closed goes on `_resources`."""
+
+    @abstractmethod
+    def _start_engine(self) -> Stepper: ...
+
+    def _request(
+        self, prompt: Prompt | Messages, options: RequestOptions, listener: Listener, streams: bool
+    ) -> Request:
+        return self._intake.request(prompt, options, listener, streams=streams)
+
+    def _rest(self) -> None:  # noqa: B027
+        """Called on the compute thread when the last request has ended."""
+
+    @property
+    def embedder(self) -> Embedder:
+        return self._embedder
+
+    @property
+    def serves_embeddings(self) -> bool:
+        return self._options.embedding
+
+    @property
+    def conversations(self) -> Conversations:
+        raise CacheError("This model remembers nothing between passes, so it has no conversations.")
 
     @contextmanager
     def _open(self) -> Iterator[None]:
@@ -100,7 +135,7 @@ class Runtime:
 
     @property
     def info(self) -> ModelInfo:
-        context = self._loaded.context
+        context, media = self._loaded.context, self._loaded.media
         model = context.model
         with self._open():
             return ModelInfo(
@@ -121,6 +156,9 @@ class Runtime:
                 drafters=tuple(drafter.name for drafter in self._loaded.drafters),
                 rollback=self._loaded.rollback.name,
                 inexact_reason=context.inexact_reason,
+                modalities=("text", *(media.modalities if media else ())),
+                adapters=model.adapters.loras,
+                control_vectors=model.adapters.vectors,
             )
 
     @property
@@ -149,6 +187,10 @@ class Runtime:
             tokens: list[int] = self._vocabulary.tokenize(text, add_special=add_special).tolist()
             return tokens
 
+    def infill_tokens(self, infill: Infill, options: RequestOptions) -> Tokens:
+        with self._open():
+            return self._intake.prompts.of_raw(infill, options).ids
+
     def detokenize(self, token_ids: Iterable[int], special: bool) -> str:
         with self._open():
             tokens = self._vocabulary.check(token_ids).tolist()
@@ -174,7 +216,7 @@ class Runtime:
 
     def count(self, messages: Conversation, options: RequestOptions) -> int:
         with self._open():
-            return len(self.chat.turn(messages, options).tokenize())
+            return len(self._intake.prompts.of_turn(self.chat.turn(messages, options)).ids)
 
     def submit(
         self,
@@ -186,7 +228,7 @@ class Runtime:
     ) -> Request:
         """Raises at once if the prompt is bad. Otherwise the listener hears how it ends."""
         with self._open():
-            request = self._intake.request(prompt, options, listener, streams=streams)
+            request = self._request(prompt, options, listener, streams)
             compute_thread.post(lambda: self._add(request))
         return request
 
@@ -196,6 +238,7 @@ class Runtime:
 
     def cancel_all(self) -> None:
         self.cancellations += 1
+        self._embedder.cancel_all()
         compute_thread.post(self._cancel_all)
 
     def close(self) -> None:
@@ -227,20 +270,7 @@ class Runtime:
             finally:
                 compute_thread.post(self._step)
         else:
-            self._write_in_a_pause()
-
-    def _write_in_a_pause(self) -> None:
-        if self._pause:
-            self._pause.cancel()
-        if self._store.unwritten:
-            self._pause = threading.Timer(_PAUSE_SECONDS, compute_thread.post, [self._write])
-            self._pause.daemon = True
-            self._pause.start()
-
-    def _write(self) -> None:
-        if self._engine.is_idle:
-            self._store.write_one()
-            self._write_in_a_pause()
+            self._rest()
 
     def _cancel_all(self) -> None:
         for request in self._engine.requests:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.api.loading import load
+from paceline.api.loading import find_target, load
 from paceline.engine.compute_thread import compute_thread
 from paceline.native.batch import Span
 from paceline.native.context import Context
@@ -63,7 +63,7 @@ def measure_passes(
     )
     stock = plain.model_copy(update={"kernels": "stock"})
     with ExitStack() as resources:
-        loaded = [load(contender, (), resources) for contender in (plain, stock)]
+        loaded = [load(find_target(each), each, (), resources) for each in (plain, stock)]
         contexts, ctx_size = [each.context for each in loaded], loaded[0].ctx_size
         # Past its training context, a model with learnt positions aborts.
         sizes = [size for size in sizes if size <= ctx_size]

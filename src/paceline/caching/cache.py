@@ -33,6 +33,8 @@ class Claim(NamedTuple):
     """0 takes only exact cells."""
     boundaries: Sequence[int] = ()
     """Where its messages meet, rising."""
+    adapters: tuple[str, ...] = ()
+    """The labels of its blend. Cells that were computed with another are of no use to it."""
 
 
 class _Match(NamedTuple):
@@ -65,11 +67,13 @@ class PromptCache:
         """The cells of running requests that the prompt can use too."""
         if not claim.reuses or not self.slots.can_share:
             return 0
-        matches = (self._match(slot, prompt, claim) for slot in self.slots.busy)
+        matches = self._match_each(self.slots.busy, prompt, claim)
         return max((each.reach for each in matches if self._pays(each, prompt)), default=0)
 
     def follows(self, prompt: Tokens, claim: Claim, slot: Slot, tokens: Tokens) -> bool:
         """Whether to wait for a slot that is reading `tokens`, and then share their beginning."""
+        if slot.adapters != claim.adapters:
+            return False
         common = common_prefix(tokens[:-1], prompt[:-1])
         least = 1 if common in slot.stops else _WORTHWHILE
         if not claim.reuses or slot.moves or common - len(slot.tokens) < least:
@@ -85,6 +89,7 @@ class PromptCache:
         self.slots.idle.remove(slot)
         slot.key = claim.key if slot.key == claim.key and slot.is_continued_by(prompt) else None
         slot.last_key, slot.is_due_in_ram, slot.is_due_on_disk = claim.key, False, False
+        slot.adapters = claim.adapters
         self._mover.begin(slot, match.common, match.moves)
         if self._keeps_checkpoints:
             # A request that resumes after a shift is shorter than its prompt was.
@@ -152,6 +157,12 @@ class PromptCache:
         if length not in slot.stops:
             bisect.insort(slot.stops, length)
 
+    def _match_each(
+        self, sources: Sequence[Conversation], prompt: Tokens, claim: Claim
+    ) -> list[_Match]:
+        alike = (source for source in sources if source.adapters == claim.adapters)
+        return [self._match(source, prompt, claim) for source in alike]
+
     def _match(self, source: Conversation, prompt: Tokens, claim: Claim) -> _Match:
         common = common_prefix(source.tokens, prompt[:-1])
         if not claim.shortest_move:
@@ -183,7 +194,7 @@ class PromptCache:
             return match.tokens - copying, not source.is_foreign, _is_next(source, prompt, claim)
 
         sources = [*reversed(self.slots.idle), *busy, *self.store.conversations()]
-        matches = list(filter(fits, (self._match(each, prompt, claim) for each in sources)))
+        matches = list(filter(fits, self._match_each(sources, prompt, claim)))
         if claim.shortest_move and self._mover.is_possible:
             matches += self._edits(matches, prompt, claim)
         return sorted(matches, key=gain, reverse=True)

@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.native.arrays import State, Tokens
+from paceline.native.cells import text_end
 
 # A template may end a prompt with a few tokens that it leaves out of the next, such as <think>.
 _LOOSE_END = 4
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:
+    """The length of a beginning that both have, and at which either can be cut."""
     length = min(len(first), len(second))
     differences = (first[:length] != second[:length]).nonzero()[0]
-    return int(differences[0]) if len(differences) else length
+    return text_end(first, int(differences[0]) if len(differences) else length)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,6 +32,8 @@ class Conversation:
     """Where its first moved cell is. All later ones have seen that, so they are inexact too."""
     is_foreign: bool = False
     """Whether another build, which may round differently, computed some of it."""
+    adapters: tuple[str, ...] = ()
+    """The labels of the blend that it was computed with."""
 
     @property
     def exact_length(self) -> int:
@@ -57,7 +61,8 @@ class Conversation:
         if other.key is not None:
             return other.key == self.key
         is_as_exact = self.moved_from is None or self.moved_from >= other.exact_length
-        return is_as_exact and other.is_continued_by(self.tokens)
+        is_alike = is_as_exact and self.adapters == other.adapters
+        return is_alike and other.is_continued_by(self.tokens)
 
 
 class Move(NamedTuple):

@@ -52,7 +52,8 @@ class DiskTier:
         except CacheError as error:
             self._refuse(filed.path, error)
             return None
-        if not np.array_equal(saved.tokens, filed.tokens) or saved.moved_from != filed.moved_from:
+        is_alike = (saved.moved_from, saved.adapters) == (filed.moved_from, filed.adapters)
+        if not is_alike or not np.array_equal(saved.tokens, filed.tokens):
             return None
         with contextlib.suppress(OSError):
             os.utime(filed.path)
@@ -102,7 +103,8 @@ class DiskTier:
                 "than prompt_cache_size."
             )
         # Only a digest of a key is in the name, so no key can lead out of the folder.
-        name = b"key " + saved.key.encode() if saved.key else saved.tokens.tobytes()
+        content = saved.tokens.tobytes() + "".join(saved.adapters).encode()
+        name = b"key " + saved.key.encode() if saved.key else content
         path = self._folder / f"{self._prefix}-{xxhash.xxh3_128_hexdigest(name)}{SUFFIX}"
         with contextlib.suppress(OSError):  # somebody may have cleared it that way
             self._folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -82,7 +82,7 @@ def write_file(path: Path, saved: Saved, origin: Origin) -> int:
     """Replace `path` in one step, with a file that only its owner can read. Returns its size."""
     tokens = saved.tokens.astype(_TOKEN).view(np.uint8)
     header = _Header(
-        origin=origin,
+        origin=origin.model_copy(update={"adapters": list(saved.adapters)}),
         key=saved.key,
         prompt_length=saved.prompt_length,
         moved_from=saved.moved_from,
@@ -159,6 +159,7 @@ def _read_start(file: BinaryIO, path: Path, here: Origin | None) -> tuple[Filed,
         key=header.key,
         moved_from=header.moved_from,
         is_foreign=header.is_foreign or bool(here and not here.rounds_like(header.origin)),
+        adapters=tuple(header.origin.adapters),
         path=path,
         origin=header.origin,
         lengths=list(header.checkpoints),

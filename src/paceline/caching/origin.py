@@ -28,6 +28,7 @@ class Origin(BaseModel, defer_build=True):
     model: str
     """A digest of its files."""
     adapters: list[str]
+    """In a file, those of its conversation. A context has none of its own, as it changes them."""
     layout: dict[str, Any]
     kernels: str
     build: str
@@ -64,8 +65,6 @@ class Origin(BaseModel, defer_build=True):
         """Why a state from there is of no use here, if it is not."""
         if other.model != self.model:
             return f"it was saved with another model ({other.model_name!r:.100})"
-        if other.adapters != self.adapters:
-            return "it was saved with other adapters"
         for name, theirs in other.layout.items():
             if (ours := self.layout.get(name)) != theirs:
                 return f"it was saved with {name:.40} {theirs!r:.60}, not {ours!r:.60}"

@@ -10,6 +10,7 @@ from paceline.caching.conversation import Conversation, Slot
 from paceline.errors import CacheError
 from paceline.native.arrays import Logits
 from paceline.native.batch import Span
+from paceline.native.cells import position, text_end
 from paceline.native.context import Context
 from paceline.options.speculation import MAX_DRAFT_TOKENS
 
@@ -72,18 +73,30 @@ class Rollback:
 
     def recover(self, slot: Slot, length: int) -> None:
         """As `rewind`, also if the memory holds more than the slot knows of."""
-        if length and self._can_trim(slot, length) and self._memory.remove(slot.sequence, length):
+        length = text_end(slot.tokens, length)
+        if length and self._can_trim(slot, length) and self._trim(slot, length):
             slot.forget_from(length)
             return
         states = {**slot.checkpoints, **dict([slot.mark] if slot.mark else [])}
         if length := max((n for n in states if n <= length), default=0):
             with contextlib.suppress(CacheError):
                 self._memory.load(slot.sequence, states[length], partial=True)
-                self._memory.remove(slot.sequence, length)
-        if not length or self._memory.length(slot.sequence) != length:
+                self._trim(slot, length)
+        if not length or not self.holds(slot, length):
             self._memory.remove(slot.sequence)
             length = 0
         slot.forget_from(length)
+
+    def holds(self, slot: Slot, length: int) -> bool:
+        """Whether the memory ends where this many of the slot's tokens do."""
+        held, end = self._memory.length(slot.sequence), position(slot.tokens, length)
+        if (text := text_end(slot.tokens, length)) == length:
+            return held == end
+        # Under M-RoPE, libllama knows a medium's cells by the position of its start.
+        return position(slot.tokens, text) < held <= end
+
+    def _trim(self, slot: Slot, length: int) -> bool:
+        return self._memory.remove(slot.sequence, position(slot.tokens, length))
 
     def _can_trim(self, conversation: Conversation, length: int) -> bool:
         return False
@@ -102,14 +115,16 @@ class Trim(Rollback):
         that the next token must see. A copy has only the cells of its last token's window."""
         if not self._window:
             return True
+        tokens = conversation.tokens
+        needed = self._window_start(position(tokens, length))
         if not isinstance(conversation, Slot):
-            return self._window_start(len(conversation.tokens) - 1) <= self._window_start(length)
-        return 0 <= self._memory.first_position(conversation.sequence) <= self._window_start(length)
+            return self._window_start(position(tokens, len(tokens)) - 1) <= needed
+        return 0 <= self._memory.first_position(conversation.sequence) <= needed
 
-    def _window_start(self, position: int) -> int:
+    def _window_start(self, seer: int) -> int:
         if self._context.model.files.architecture == "llama4":  # its windows are fixed chunks
-            return position // self._window * self._window
-        return max(0, position - self._window + 1)
+            return seer // self._window * self._window
+        return max(0, seer - self._window + 1)
 
 
 class Snapshots(Rollback):
@@ -122,7 +137,7 @@ class Snapshots(Rollback):
         return max(0, self._context.snapshots + 1 - pending)
 
     def undo_draft(self, slot: Slot, length: int) -> None:
-        if 0 < length < len(slot.tokens) and self._memory.remove(slot.sequence, length):
+        if 0 < length < len(slot.tokens) and self._trim(slot, length):
             slot.forget_from(length)
         self.rewind(slot, length)
 

@@ -92,7 +92,7 @@ class SlotPool:
     def _load(self, slot: Slot, state: State, *, partial: bool) -> None:
         try:
             self._memory.load(slot.sequence, state, partial=partial)
-            if self._memory.length(slot.sequence) != len(slot.tokens):
+            if not self.rollback.holds(slot, len(slot.tokens)):
                 raise CacheError("The state is not that of its tokens.")
         except CacheError:
             self.empty(slot)

@@ -36,6 +36,7 @@ def message_boundaries(
     if (
         lengths
         and lengths[-1] < len(tokens)
+        and tokens[lengths[-1]] >= 0
         and vocabulary.ends_generation(int(tokens[lengths[-1]]))
     ):
         lengths[-1] += 1
@@ -58,10 +59,11 @@ def _marked(message: Message, *, is_last: bool) -> Message:
 
 
 def _token_ends(text: bytes, tokens: Tokens, vocabulary: Vocabulary) -> list[int]:
-    """In bytes. A tokenizer may add tokens and spaces that the text lacks."""
+    """In bytes. A tokenizer may add tokens and spaces that the text lacks, and so do media."""
     ends, end, pieces = [], 0, vocabulary.pieces
     for token in tokens.tolist():
-        for piece in (pieces[token], pieces[token].removeprefix(b" ")):
+        whole = pieces[token] if 0 <= token < len(pieces) else b""
+        for piece in (whole, whole.removeprefix(b" ")):
             if text.startswith(piece, end):
                 end += len(piece)
                 break

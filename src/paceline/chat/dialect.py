@@ -43,6 +43,8 @@ class Dialect:
     lists_tools: bool
     has_parallel_calls: bool
     needs_short_ids: bool
+    needs_typed_content: bool
+    """Whether it reads a message's content only as a list of parts."""
 
     @classmethod
     def of(cls, template: ChatTemplate) -> "Dialect":
@@ -73,6 +75,7 @@ class Dialect:
                 not calls or _count_calls(calls, exchange("call00001", "call00002")) == 2
             ),
             needs_short_ids=bool(calls) and not exchange("call_of_another_length"),
+            needs_typed_content=bool(template.typed_roles),
         )
 
 

@@ -4,14 +4,23 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
+from paceline.chat.attachments import Attachment, Attachments
 from paceline.errors import PromptError
+from paceline.media.formats import NO_VIDEO
+from paceline.media.medium import Audio, Image, Medium
 
 Message: TypeAlias = Mapping[str, Any]
 """A `role` and its `content`, as in OpenAI's chat API. Other keys go to the chat template."""
 
+VIDEO_PARTS = ("input_video", "video_url", "video")
+_MEDIA_PARTS: dict[str, tuple[type[Medium], str]] = {
+    "image_url": (Image, "url"),
+    "input_audio": (Audio, "data"),
+}
 
-def checked_messages(messages: object) -> list[Message]:
-    """Copies of the messages, each with one string as its content."""
+
+def checked_messages(messages: object, attachments: Attachments | None = None) -> list[Message]:
+    """Copies of the messages, each with one string as its content. Media become markers in it."""
     if not _is_list(messages):
         raise PromptError(
             "A conversation must be a list of messages such as "
@@ -19,10 +28,11 @@ def checked_messages(messages: object) -> list[Message]:
         )
     if not messages:
         raise PromptError("A conversation needs at least one message.")
-    return [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    attachments = attachments or Attachments(None)
+    return [_checked(each, f"messages[{i}]", attachments) for i, each in enumerate(messages)]
 
 
-def _checked(message: object, where: str) -> Message:
+def _checked(message: object, where: str, attachments: Attachments) -> Message:
     if not isinstance(message, Mapping):
         raise PromptError(f"{where} must be a dict with a role and content, not {_kind(message)}.")
     role, content = message.get("role"), message.get("content")
@@ -33,13 +43,13 @@ def _checked(message: object, where: str) -> Message:
         if not (may_be_null or message.get("tool_calls") or message.get("reasoning_content")):
             raise PromptError(f"{where} needs content, since it has no tool_calls.")
         content = ""  # Many templates fail on None, or print it.
+    elif isinstance(content, Medium):
+        content = _joined([content], f"{where}.content", attachments)
     elif _is_list(content):
-        content = "\n".join(
-            _text_of(part, f"{where}.content[{index}]") for index, part in enumerate(content)
-        )
+        content = _joined(content, f"{where}.content", attachments)
     elif not isinstance(content, str):
         raise PromptError(
-            f"{where}.content must be a string or a list of text parts, not {_kind(content)}."
+            f"{where}.content must be a string or a list of parts, not {_kind(content)}."
         )
     checked = {**message, "role": "system" if role == "developer" else role, "content": content}
     if not isinstance(message.get("reasoning_content") or "", str):
@@ -72,15 +82,47 @@ def arguments_object(arguments: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {"arguments": arguments}
 
 
-def _text_of(part: object, where: str) -> str:
-    if isinstance(part, Mapping) and "type" in part:
-        if part["type"] == "tool_reference" and isinstance(name := part.get("name"), str):
-            return name  # every tool is shown from the start, deferred or not
-        if part["type"] != "text":
-            raise PromptError(f"{where} has the type {part['type']!r}, but only 'text' is read.")
-        if isinstance(text := part.get("text"), str):
+def _joined(parts: Sequence[object], where: str, attachments: Attachments) -> str:
+    """As in llama-server, a newline parts two texts, and nothing parts a medium from either."""
+    pieces: list[str] = []
+    follows_text = False
+    for index, given in enumerate(parts):
+        part = _part(given, f"{where}[{index}]")
+        if isinstance(part, Attachment):
+            pieces.append(attachments.marker(part))
+        elif part or pieces:
+            pieces.append("\n" * follows_text + part)
+        follows_text = isinstance(part, str) and bool(pieces)
+    return "".join(pieces)
+
+
+def _part(part: object, where: str) -> str | Attachment:
+    match part:
+        case Medium():
+            return Attachment(type(part), part, where)
+        case str(text) | {"type": "text", "text": str(text)}:
             return text
-    raise PromptError(f'{where} must have the form {{"type": "text", "text": "Hello"}}.')
+        case {"type": "tool_reference", "name": str(name)}:
+            return name  # every tool is shown from the start, deferred or not
+        case {"type": str(name), **fields} if name in _MEDIA_PARTS:
+            kind, key = _MEDIA_PARTS[name]
+            if isinstance(source := fields.get(name), Mapping):
+                source = source.get(key, source.get("url"))
+            if source is None or isinstance(source, int | float | list | dict):
+                form = {"type": name, name: {key: "..."}}
+                raise PromptError(f"{where} must have the form {json.dumps(form)}.")
+            return Attachment(kind, source, where)
+        case {"type": str(name)} if name in VIDEO_PARTS:
+            raise PromptError(f"{where} has the type {name!r}, but {NO_VIDEO}.")
+        case {"type": str(name)} if name != "text":
+            raise PromptError(
+                f"{where} has the type {name[:40]!r}, but only 'text', 'image_url' and "
+                "'input_audio' are read."
+            )
+    raise PromptError(
+        f'{where} must have the form {{"type": "text", "text": "Hello"}}, or be a string, an '
+        "Image or an Audio."
+    )
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[object]]:

@@ -49,9 +49,10 @@ class Shield:
         return rendered.replace(self._wedge, "")
 
     def tokens(self, rendered: str) -> Tokens:
+        """Without BOS or EOS, unless the text has them."""
         vocabulary = self._vocabulary
         if self._wedge not in rendered:
-            return vocabulary.tokenize(rendered, add_special=True)
+            return vocabulary.tokenize(rendered, add_special=False)
         runs, ordinary = [], ""
         for stretch in self._control.split(rendered):
             if self._wedge in stretch:
@@ -61,7 +62,7 @@ class Shield:
             else:
                 ordinary += stretch
         runs.append(vocabulary.tokenize(ordinary, add_special=False))
-        return vocabulary.with_special(np.concatenate(runs))
+        return np.concatenate(runs)
 
     def _plain_tokens(self, text: str) -> Tokens:
         tokens = self._vocabulary.tokenize(text, add_special=False, parse_special=False).tolist()

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from jinja2.exceptions import SecurityError
 
 from paceline.chat.messages import Message, checked_messages
 from paceline.chat.sandbox import RefusalError, compile_template
-from paceline.errors import ModelError, OptionError, PromptError
+from paceline.errors import ModelError, OptionError, PacelineError, PromptError
 from paceline.native.templates import apply_builtin, builtin_names
 from paceline.options import LoadOptions
 
@@ -25,6 +25,11 @@ CHATML = """\
 <|im_start|>assistant
 {% endif %}
 """
+_PROBES = {
+    "system": ("system", "user"),
+    "assistant": ("user", "assistant"),
+    "tool": ("user", "assistant", "tool"),
+}
 
 
 def given_template(options: LoadOptions) -> str | None:
@@ -93,6 +98,31 @@ class ChatTemplate:
                 apply_builtin(t, turns, add_generation_prompt) for t in (self.source, "chatml")
             )
             return next(text for text in texts if text is not None)
+        return self._run(
+            _with_parts(conversation, self.typed_roles), add_generation_prompt, variables
+        )
+
+    @cached_property
+    def typed_roles(self) -> frozenset[str]:
+        """The roles whose content the template reads only as a list of parts, found by trying."""
+
+        def shows(roles: Sequence[str], typed: Set[str]) -> bool:
+            messages = [{"role": role, "content": f"probe-{role}"} for role in roles]
+            try:
+                text = self._run(_with_parts(messages, typed), False, {})
+            except PacelineError:
+                return False
+            return all(message["content"] in text for message in messages)
+
+        if self._is_builtin or shows(["user"], set()) or not shows(["user"], {"user"}):
+            return frozenset()
+        everyone = {"user", *_PROBES}
+        plain = {role for role, roles in _PROBES.items() if shows(roles, everyone - {role})}
+        return frozenset(everyone - plain)
+
+    def _run(
+        self, conversation: list[Message], add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
         template = self._template
         try:
             return template.render(
@@ -121,6 +151,15 @@ class ChatTemplate:
             raise ModelError(
                 f"The model's chat template is not valid Jinja: {_clause(error)}."
             ) from error
+
+
+def _with_parts(conversation: Sequence[Message], roles: Set[str]) -> list[Message]:
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if message["role"] in roles
+        else message
+        for message in conversation
+    ]
 
 
 def _usual_variables() -> dict[str, str]:

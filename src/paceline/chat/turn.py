@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from paceline.chat.arguments.plain import JsonArguments
+from paceline.chat.attachments import SHOWN_MARKER, Attachments, interleaved
 from paceline.chat.boundaries import message_boundaries
 from paceline.chat.dialect import Dialect
 from paceline.chat.formats import HERMES, CallFormat, Thinking
@@ -18,9 +21,11 @@ from paceline.chat.shield import Shield
 from paceline.chat.template import ChatTemplate
 from paceline.chat.tools import Tools, checked_tools
 from paceline.errors import OptionError, PromptError
+from paceline.media.medium import Medium
 from paceline.native.arrays import Tokens
 from paceline.native.vocabulary import Vocabulary
 from paceline.options import RequestOptions
+from paceline.options.media import MediaOptions
 from paceline.sampling.budget import ThinkingBudget
 from paceline.sampling.grammars import Grammar, requested_grammar
 
@@ -40,9 +45,14 @@ _GENERIC = HERMES._replace(name="generic", spellings=HERMES.spellings[:1])
 @dataclass(frozen=True)
 class Turn:
     text: str
+    """With a plain marker in the place of each medium."""
+    media: Sequence[Medium]
+    parts: Callable[[], list[Tokens | Medium]]
+    """The prompt's runs of tokens, none of them empty, and its media, in order."""
     tokenize: Callable[[], Tokens]
+    """The tokens of its text alone."""
     boundaries: Callable[[Tokens], list[int]]
-    """Where its messages lie among those tokens."""
+    """Where its messages lie among the prompt's tokens. Negative ones stand for media."""
     shown: frozenset[str]
     """Control tokens that the reply's markers are made of."""
     grammar: Grammar | None
@@ -51,8 +61,12 @@ class Turn:
 
 
 class Chat:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, media: MediaOptions | None = None
+    ) -> None:
+        """`media` says which sources a message may name. Without it, the model takes only text."""
         self.template = template
+        self.media = media
         self._vocabulary = vocabulary
         self._has_warned = False
 
@@ -74,7 +88,8 @@ class Chat:
         return frozenset(text for text in self._vocabulary.controls if text in self._markers)
 
     def turn(self, messages: Sequence[Message], options: RequestOptions) -> Turn:
-        conversation, tools = checked_messages(messages), checked_tools(options)
+        attachments = Attachments(self.media)
+        conversation, tools = checked_messages(messages, attachments), checked_tools(options)
         if tools.callable and options.constraint_name in ("grammar", "regex"):
             raise OptionError(f"A {options.constraint_name} cannot be combined with tools.")
         if tools.callable and options.grammar_lazy:
@@ -88,17 +103,23 @@ class Chat:
             expected = expected._replace(calls=self._call_format(tools), tools=tools.callable)
         is_parsed = any(expected) and not options.skip_chat_parsing
         thinking_as = _THINKING_AS.get(options.reasoning_format, ("reasoning",))
-        text = self._shield.text(rendered)
+        shield, vocabulary = self._shield, self._vocabulary
+        texts, media = attachments.texts(rendered), attachments.media(rendered)
 
         def render(marked: list[Message]) -> str:
-            return self._shield.text(self._render(marked, tools, options))
+            return shield.text("".join(attachments.texts(self._render(marked, tools, options))))
+
+        def runs() -> list[Tokens]:
+            return [shield.tokens(text) for text in texts]
 
         return Turn(
-            text=text,
+            text=shield.text(SHOWN_MARKER.join(texts)),
+            media=media,
+            parts=lambda: interleaved(runs(), media, vocabulary),
+            tokenize=lambda: vocabulary.with_special(np.concatenate(runs())),
             boundaries=lambda tokens: message_boundaries(
-                conversation, render, text, tokens, self._vocabulary
+                conversation, render, shield.text("".join(texts)), tokens, vocabulary
             ),
-            tokenize=lambda: self._shield.tokens(rendered),
             shown=self._marker_tokens if any(expected) else frozenset(),
             grammar=self._grammar(expected, tools, options),
             budget=_budget(expected, options),

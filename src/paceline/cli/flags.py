@@ -18,7 +18,7 @@ from paceline.options.base import SWITCH_WORDS, flag_of
 _PREFIX = "LLAMA_ARG_"
 _LOGIT_BIAS = re.compile(r"(\d+)([+-](?:inf|\d+\.?\d*|\.\d+))")
 _METAVARS = {int: "N", float: "X"}
-_PAIRS = {"spec_replace": "TARGET DRAFT"}
+_PAIRS = {"spec_replace": "TARGET DRAFT", "control_vector_layer_range": "START END"}
 _ESCAPE = re.compile(r"""\\(x[0-7][0-9a-fA-F]|[nrt'"\\])""")
 
 

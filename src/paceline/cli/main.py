@@ -10,6 +10,7 @@ import click
 import paceline
 from paceline.cli.bench import bench
 from paceline.cli.cache import cache
+from paceline.cli.embed import embed, rerank
 from paceline.cli.models import models
 from paceline.cli.pull import pull
 from paceline.cli.run import run
@@ -22,7 +23,7 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 @click.group(
-    commands=[run, serve, pull, models, cache, bench],
+    commands=[run, serve, embed, rerank, pull, models, cache, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(paceline.__version__, prog_name="paceline")

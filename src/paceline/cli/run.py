@@ -6,13 +6,14 @@ import logging
 import select
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import click
 
-from paceline import LLM, Message, Reply, Stream, TokenLogprob
+from paceline import LLM, Audio, Image, Message, Reply, Stream, TokenLogprob
+from paceline.cli.display import show
 from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import loads_model, read_load_flags
 from paceline.cli.text import decode_text
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _INTERRUPTED = 130
 _PATIENCE = 2  # seconds
+_ATTACHING: dict[str, type[Image | Audio]] = {"/image": Image, "/audio": Audio}
 _request_flags = FlagSet(RequestOptions)
 
 
@@ -33,6 +35,8 @@ _request_flags = FlagSet(RequestOptions)
 @click.option("-p", "--prompt", help="The prompt; standard input is then left alone.")
 @click.option("-f", "--file", help="Read the prompt from a file; - is standard input.")
 @click.option("-sys", "--system-prompt", "--system", help="A system message to begin with.")
+@click.option("--image", multiple=True, metavar="FILE", help="An image to put before the prompt.")
+@click.option("--audio", multiple=True, metavar="FILE", help="Audio to put before it.")
 @click.option("--raw", is_flag=True, help="Continue the prompt, without the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object when the reply is done.")
 def run(
@@ -40,6 +44,8 @@ def run(
     prompt: str | None,
     file: str | None,
     system_prompt: str | None,
+    image: tuple[str, ...],
+    audio: tuple[str, ...],
     raw: bool,
     as_json: bool,
     **values: Any,
@@ -52,6 +58,7 @@ def run(
     \b
       paceline run HuggingFaceTB/SmolLM2-360M-Instruct
       paceline run model.gguf "Why is the sky blue?" -md small.gguf --temp 0
+      paceline run vision-model/ --image photo.jpg "What is this?"
       git diff | paceline run model.gguf "Write a commit message for this."
     """
     keywords, words = read_load_flags(arguments, values)
@@ -61,6 +68,7 @@ def run(
     text = _read_prompt(words_given, file, raw=raw, reads_pipe=prompt is None)
     if text is None and (raw or as_json):
         raise click.UsageError("--raw and --json need a prompt.")
+    media: list[Image | Audio] = [*map(Image, image), *map(Audio, audio)]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
 
     messages: list[Message] = (
@@ -68,9 +76,10 @@ def run(
     )
     with LLM(**keywords, **_request_flags.read(values)) as llm:
         if text is None:
-            _chat(llm, messages)
+            _chat(llm, messages, media)
             return
-        stream = llm.stream(text) if raw else llm.stream_chat([*messages, _user(text)])
+        turn = _user(text, media)
+        stream = llm.stream(turn["content"]) if raw else llm.stream_chat([*messages, turn])
         reply = _follow(stream, is_shown=not as_json)
         if as_json:
             click.echo(json.dumps(_as_json(reply)))
@@ -78,8 +87,8 @@ def run(
         sys.exit(_INTERRUPTED)
 
 
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}
+def _user(text: str, media: Sequence[Image | Audio]) -> Message:
+    return {"role": "user", "content": [*media, text] if media else text}
 
 
 def _read_prompt(words: str, file: str | None, *, raw: bool, reads_pipe: bool) -> str | None:
@@ -110,21 +119,31 @@ def _is_silent(stream: TextIO) -> bool:
         return False
 
 
-def _chat(llm: LLM, messages: list[Message]) -> None:
+def _chat(llm: LLM, messages: list[Message], media: list[Image | Audio]) -> None:
+    """`media` go with the next message."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` editing and history)
     logger.info("Ctrl-C ends a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
+    for kind in llm.info.modalities[1:]:
+        logger.info("/%s FILE adds one to the next message.", kind)
     opening = len(messages)
     while (line := _read_turn()) not in (None, "/exit"):
+        command, _, path = line.partition(" ")
         if line == "/clear":
-            del messages[opening:]
-        elif line:
+            del messages[opening:], media[:]
+        elif command in _ATTACHING:
             try:
-                reply = _follow(llm.stream_chat([*messages, _user(line)]), is_shown=True)
+                media.append(_ATTACHING[command](path.strip(" '\"")))
+            except PromptError as error:
+                click.echo(f"Error: {error}", err=True)
+        elif line:
+            turn, media = _user(line, media), []
+            try:
+                reply = _follow(llm.stream_chat([*messages, turn]), is_shown=True)
             except PromptError as error:
                 click.echo(f"Error: {error} (/clear starts afresh.)", err=True)
             else:
-                messages += [_user(line), reply.message]
+                messages += [turn, reply.message]
 
 
 def _read_turn() -> str | None:
@@ -141,13 +160,8 @@ def _read_turn() -> str | None:
 
 def _follow(stream: Stream, *, is_shown: bool) -> Reply:
     with stream, _cancel_on_interrupt(stream):
-        was_thinking = False
-        for chunk in stream if is_shown else ():
-            if chunk.reasoning or (was_thinking and chunk.text):
-                was_thinking = bool(chunk.reasoning)
-                click.secho(chunk.reasoning or "\n\n", nl=False, err=True, dim=True)
-            sys.stdout.write(chunk.text)
-            sys.stdout.flush()
+        if is_shown:
+            show(stream)
         stream.result()
     reply = stream.result()
     if is_shown and not reply.text.endswith("\n"):

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import paceline
-from paceline.api.runtime import Runtime
+from paceline.api.kinds import open_runtime
 from paceline.cli import llama_flags
 from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import loads_model, log_also_to, read_load_flags
@@ -71,7 +71,7 @@ def serve(ctx: click.Context, /, arguments: tuple[str, ...], **values: Any) -> N
     options = ServerOptions.parse(_server_flags.read(values))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    server = Server(options, lambda: Runtime(load_options, defaults, []))
+    server = Server(options, lambda: open_runtime(load_options, defaults))
     with contextlib.closing(server), contextlib.suppress(KeyboardInterrupt):
         server.service.load()
         with contextlib.suppress(KeyboardInterrupt):

@@ -14,7 +14,7 @@ class DraftRequest(Protocol):
 
     @property
     def tokens(self) -> Tokens:
-        """The prompt and the reply so far."""
+        """The prompt and the reply so far, without images and audio."""
 
     @property
     def prompt_length(self) -> int: ...
@@ -64,7 +64,8 @@ class HiddenStates(NamedTuple):
     """What the target computed in one pass, for the tokens that it kept."""
 
     tokens: Tokens
-    """All that are known of the context: the request's, less any that a shift has dropped."""
+    """All that are known of the context: the request's, less any that a shift has dropped. The
+    cells of images and audio have negative ids, and no rows come for them."""
     start: int
     """The position of the first row. Earlier ones came with earlier passes, or from a cache."""
     rows: Rows

@@ -25,6 +25,7 @@ from paceline.drafting.protocol import (
     Verdict,
 )
 from paceline.native.arrays import State, Tokens
+from paceline.native.cells import text_of
 from paceline.native.hidden import Tap
 
 logger = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ class Speculator:
         states = {}
 
         def export(name: str, drafter: Drafter) -> None:
-            if state := drafter.export_state(sequence, tokens):
+            if state := drafter.export_state(sequence, self._as_seen_by(name, tokens)):
                 states[name] = np.frombuffer(state, np.uint8)
 
         self._for_each(export)
@@ -112,7 +113,14 @@ class Speculator:
         self._for_each(restore)
 
     def copy_states(self, source: int, target: int, tokens: Tokens) -> None:
-        self._for_each(lambda _, drafter: drafter.copy_state(source, target, tokens))
+        def copy(name: str, drafter: Drafter) -> None:
+            drafter.copy_state(source, target, self._as_seen_by(name, tokens))
+
+        self._for_each(copy)
+
+    def _as_seen_by(self, name: str, tokens: Tokens) -> Tokens:
+        """Hidden states go by a slot's cells, and all other drafters know only its text."""
+        return tokens if self._taps[name] else text_of(tokens)
 
     def _catch_up(self, name: str, drafter: Drafter, chains: Sequence[Chain]) -> None:
         for chain in chains:

@@ -13,6 +13,7 @@ from paceline.engine.request import Request
 from paceline.engine.results import Metrics
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.verify import verify
+from paceline.errors import GenerationError
 from paceline.native.arrays import Logits
 from paceline.native.batch import Span
 from paceline.native.context import Context
@@ -87,6 +88,8 @@ class Engine:
 
     def _step(self) -> None:
         shares = self._scheduler.schedule()
+        if not shares or not self._prepare(next(iter(shares))):
+            return
         chains = self._draft(shares)
         spans = [_span(request, share, chains.get(request)) for request, share in shares.items()]
         self._cache.make_room(sum(len(span.tokens) for span in spans))
@@ -96,9 +99,10 @@ class Engine:
         for batch in self._rollback.passes(spans):
             for span, logits in zip(batch, self._score(batch), strict=True):
                 request = owners[span.sequence]
-                generated += self._commit(request, span, chains.get(request), logits, len(batch))
-                if self._speculator.needs_hidden and not request.error:
-                    self._pass_on_hidden(request, span)
+                end = request.computed + len(span.tokens)
+                generated += self._commit(request, end, chains.get(request), logits, len(batch))
+                if self._speculator.needs_hidden and not request.error and not span.media:
+                    self._pass_on_hidden(request, span, end)
         seconds = time.perf_counter() - started
         if not chains:
             self._speculator.record_prompt(sum(shares.values()), seconds)
@@ -107,6 +111,17 @@ class Engine:
         for request in shares:
             if request.is_finished:
                 self._finish(request)
+
+    def _prepare(self, request: Request) -> bool:
+        """For a pass with this request and its like. False if its medium could not be encoded."""
+        self._context.use(request.blend)
+        try:
+            if placed := request.next_piece:
+                placed.piece.encode()
+        except (GenerationError, MemoryError) as error:
+            request.error = error
+            self._finish(request)
+        return not request.error
 
     def _draft(self, shares: dict[Request, int]) -> dict[Request, Chain]:
         """A chain for each request that is decoding. With the prompt chunks they fit one pass."""
@@ -136,15 +151,15 @@ class Engine:
         return scores
 
     def _commit(
-        self, request: Request, span: Span, chain: Chain | None, logits: Logits, company: int
+        self, request: Request, scored: int, chain: Chain | None, logits: Logits, company: int
     ) -> int:
         """Keep what the pass confirmed, take the rest back, and count the tokens generated."""
         assert request.slot
-        known, scored = len(request.tokens), span.start + len(span.tokens)
+        known = len(request.tokens)
         request.slot.tokens = request.in_context(chain.tokens if chain else request.tokens)[:scored]
         if known == request.prompt_length:
             request.report_progress()
-        if not span.outputs:
+        if not len(logits):
             if not request.pending:
                 request.stop_reason = "limit"  # it asked only for its prompt to be read
             return 0
@@ -162,9 +177,8 @@ class Engine:
         request.end_step(company, [link.sources for link in draft[:accepted]])
         return len(generated)
 
-    def _pass_on_hidden(self, request: Request, span: Span) -> None:
+    def _pass_on_hidden(self, request: Request, span: Span, end: int) -> None:
         """Only those of the accepted path. The newest token has none yet."""
-        end = span.start + len(span.tokens)
 
         def states(taps: Sequence[Tap]) -> HiddenStates:
             rows = self._context.hidden(span.sequence, taps)
@@ -190,10 +204,14 @@ class Engine:
 
 
 def _span(request: Request, share: int, chain: Chain | None) -> Span:
-    start = request.computed
+    first = request.computed
     if chain:
         tokens = chain.tokens[-share - len(chain.links) :]
-        return Span(request.sequence, start, tokens, 1 + len(chain.links))
-    wants_token = share == request.pending and request.remaining > 0
-    tokens = request.context_tokens[start : start + share]
-    return Span(request.sequence, start, tokens, int(wants_token))
+        return Span(request.sequence, request.position(first), tokens, 1 + len(chain.links))
+    outputs = int(share == request.pending and request.remaining > 0)
+    tokens = request.context_tokens[first : first + share]
+    if not (placed := request.next_piece):
+        return Span(request.sequence, request.position(first), tokens, outputs)
+    start, done = request.position(placed.start), first - placed.start
+    media = placed.piece.part(start, slice(done, done + share))
+    return Span(request.sequence, start, tokens, outputs, media)

@@ -11,8 +11,11 @@ from paceline.caching.conversation import Slot
 from paceline.drafting.chain import Bounds
 from paceline.engine.counters import Counters
 from paceline.engine.output import Output
-from paceline.engine.results import Chunk, FinishReason, Reply, Stats, StopReason, Timing
+from paceline.engine.prompt import Placed
+from paceline.engine.results import Canvas, Chunk, FinishReason, Reply, Stats, StopReason, Timing
+from paceline.native.adapters import Blend
 from paceline.native.arrays import Logits, Tokens
+from paceline.native.cells import position, text_of
 from paceline.native.context import Context
 from paceline.sampling.sampler import Sampler
 
@@ -42,7 +45,8 @@ class Shift(NamedTuple):
 
 class Request:
     """It has tokens that it knows, and a slot that holds the first of them. Each step narrows the
-    gap. Samplers and drafters see all of its tokens, and the slot those that no shift dropped."""
+    gap. Samplers and drafters see all of its text. The slot has the cells of media too, but not
+    those that a shift dropped."""
 
     def __init__(
         self,
@@ -59,15 +63,21 @@ class Request:
         reports_progress: bool = False,
         shift: Shift | None = None,
         encoder_input: Tokens | None = None,
+        media: Sequence[Placed] = (),
+        blend: Blend = Blend(),  # noqa: B008
     ) -> None:
-        self.prompt_length = self._length = len(prompt)
+        self._prompt, self._media, self.blend = prompt, media, blend
+        text = text_of(prompt)
+        self.prompt_cells = len(prompt)
+        self.prompt_length = self._length = len(text)
+        self._media_cells = len(prompt) - len(text)
         self._ctx_size, self._shift = ctx_size, shift
         longest = _ENDLESS if shift else ctx_size
         is_limited = 0 <= max_tokens <= longest - len(prompt)
-        self._end = len(prompt) + max_tokens if is_limited else longest
+        self._end = len(text) + (max_tokens if is_limited else longest - len(prompt))
         self._at_end: StopReason = "limit" if is_limited else "context"
         self._buffer = np.empty(min(self._end, ctx_size), np.int32)
-        self._buffer[: len(prompt)] = prompt
+        self._buffer[: len(text)] = text
         self.encoder_input = encoder_input
         self.sampler = sampler
         self.bounds = bounds
@@ -83,7 +93,7 @@ class Request:
         self.error: Exception | None = None
         self.counters = Counters()
         self._company = self._dropped = 0
-        self._inexact_cells: str | None = None
+        self._inexact_cells = "a media encoder read part of its prompt" if media else None
         self._started: float | None = None
         self._first_token_at = self._last_token_at = 0.0
 
@@ -99,14 +109,35 @@ class Request:
 
     @property
     def context_length(self) -> int:
-        return self._length - self._dropped
+        return self._length + self._media_cells - self._dropped
 
     def in_context(self, tokens: Tokens) -> Tokens:
-        """Its tokens, and any that follow, without those that have been dropped."""
+        """Its tokens, and any that follow, with its media and without what has been dropped."""
+        if self._media:
+            tokens = np.concatenate([self._prompt, tokens[self.prompt_length :]])
         if not self._dropped or not self._shift:
             return tokens
         kept = self._shift.kept
         return np.concatenate([tokens[:kept], tokens[kept + self._dropped :]])
+
+    @property
+    def next_piece(self) -> Placed | None:
+        """Of a medium, if its slot has come to one."""
+        placed = self._media and self._unread_piece()
+        return placed if placed and placed.start <= self.computed else None
+
+    @property
+    def stretch(self) -> int:
+        """How many of the pending cells are of one kind: text, or one piece."""
+        if not self._media or not (placed := self._unread_piece()):
+            return self.pending
+        return (placed.start if self.computed < placed.start else placed.end) - self.computed
+
+    def _unread_piece(self) -> Placed | None:
+        return next((placed for placed in self._media if placed.end > self.computed), None)
+
+    def position(self, cell: int) -> int:
+        return position(self._prompt, cell) if self._media else cell
 
     @property
     def room(self) -> int:
@@ -185,24 +216,34 @@ class Request:
 
     def _count_prompt(self) -> None:
         """Only what has been read counts, so a cancelled prompt does not look fast."""
-        read = min(self.computed, self.prompt_length)
+        read = min(self.computed, self.prompt_cells)
         if self._length > self.prompt_length:
-            read = self.prompt_length if self.encoder_input is None else len(self.encoder_input)
+            read = self.prompt_cells if self.encoder_input is None else len(self.encoder_input)
         self.counters.totals["prompt_tokens"] = max(self.counters.totals["prompt_tokens"], read)
 
     def append(self, logits: Logits) -> int:
         """Choose and keep the next token, which may end the reply."""
         token = self.sampler.choose(logits, self.tokens)
+        if self._output.reports_sampled_probabilities:
+            logits = self.sampler.last_logits(len(logits))
+        self.keep(token, logits)
+        return token
+
+    def keep(self, token: int, logits: Logits) -> None:
         if self._length == len(self._buffer):
             self._buffer = np.resize(self._buffer, 2 * self._length)
         self._buffer[self._length] = token
         self._length += 1
-        if self._output.reports_sampled_probabilities:
-            logits = self.sampler.last_logits(len(logits))
         self.stop_reason = self._output.add(token, logits) or (
             None if self.remaining else self._at_end
         )
-        return token
+
+    def show(self, canvas: Canvas) -> None:
+        if self._streams:
+            timing = self._timing(time.perf_counter())
+            self._listener(
+                Chunk(text="", token_ids=[], logprobs=None, timing=timing, canvas=canvas)
+            )
 
     def end_step(self, requests_in_pass: int, drafters: Sequence[tuple[str, ...]]) -> None:
         """`drafters` guessed the step's first tokens."""

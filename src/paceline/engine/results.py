@@ -187,6 +187,19 @@ class Reply:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Canvas:
+    """A diffusion model's reply, after `step` of its `steps`."""
+
+    step: int
+    steps: int
+    pieces: tuple[str | None, ...]
+    """The text of each token, or None where it is still masked."""
+
+    def __str__(self) -> str:
+        return "".join("_" if piece is None else piece for piece in self.pieces)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Chunk:
     """What one step added, or a part of that: at most one of `text`, `reasoning` and `tool_call`.
     Each is whole characters."""
@@ -199,6 +212,8 @@ class Chunk:
     drafters: list[tuple[str, ...]] = field(default_factory=list)
     """For each token, those that guessed it."""
     timing: Timing | None = None
+    canvas: Canvas | None = None
+    """With `diffusion_visual`, on a chunk of its own after each step."""
     reply: Reply | None = None
     """The whole reply, on the last chunk."""
 

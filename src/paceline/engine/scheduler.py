@@ -7,6 +7,7 @@ from collections.abc import Callable
 from paceline.caching.cache import PromptCache
 from paceline.caching.slots import shared_cells
 from paceline.engine.request import Request
+from paceline.engine.turns import Turns
 from paceline.native.context import Context
 
 _HEADROOM = 32  # cells that each request should be able to grow by before another is let in
@@ -24,6 +25,7 @@ class Scheduler:
         self._slots = cache.slots
         self._on_release = on_release
         self._joins = context.options.cont_batching
+        self._turns = Turns()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
 
@@ -50,7 +52,7 @@ class Scheduler:
             self._admit()
         budget = self._context.pass_tokens
         shares = {}
-        for request in sorted(self.running, key=lambda request: not request.is_decoding):
+        for request in sorted(self._turns.next(self.running), key=lambda r: not r.is_decoding):
             if share := min(self._advance(request), budget):
                 shares[request] = share
                 budget -= share
@@ -63,12 +65,12 @@ class Scheduler:
         self._on_release(request)
         self.running.remove(request)
         is_answered = len(request.slot.tokens) > 0 and (
-            request.computed >= request.prompt_length or len(request.tokens) > request.prompt_length
+            request.computed >= request.prompt_cells or len(request.tokens) > request.prompt_length
         )
         self._cache.release(
             request.slot,
             request.claim,
-            request.prompt_length,
+            request.prompt_cells,
             is_answered=is_answered and not request.error,
         )
         request.leave_slot()
@@ -79,7 +81,7 @@ class Scheduler:
         assert slot
         if slot.stops or slot.moves:
             request.count_moved(self._cache.advance(slot, request.context_tokens))
-        return (slot.next_pause or request.context_length) - request.computed
+        return min(request.stretch, (slot.next_pause or request.context_length) - request.computed)
 
     def _admit(self) -> None:
         for request in list(self.waiting) if self._slots.idle else ():

@@ -16,10 +16,24 @@ from paceline.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_CONTEXT = 32_768
+DEFAULT_CONTEXT = 32_768
 _SMALLEST_CONTEXT = 256
 _HOPELESS = 4  # times the room; extrapolating overstates, since not all memory grows with the cells
 _USABLE_SHARE = 0.9  # of available memory; the rest is for Python and everybody else
+
+
+class NoMemoryError(ModelError):
+    """The model remembers nothing between passes."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        super().__init__(files)
+        self.files = files
+
+    def __str__(self) -> str:
+        return (
+            f"{self.files.paths[0]} is an embedding or diffusion model "
+            f"({self.files.architecture}), which cannot continue a text."
+        )
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,10 @@ class Reserve(NamedTuple):
     per_cell: int = 0
 
 
+def usable_memory() -> int:
+    return int(available_memory() * _USABLE_SHARE)
+
+
 def fit(
     files: ModelFiles,
     options: LoadOptions,
@@ -43,14 +61,14 @@ def fit(
     snapshots: int = 0,
 ) -> Fit:
     """Settle what the options leave open."""
-    room = int(available_memory() * _USABLE_SHARE) - reserve.fixed
-    kernels = _choose_kernels(files, options, room)
+    room = usable_memory() - reserve.fixed
+    kernels = choose_kernels(files, options, room)
     with closing(Model(files, options, kernels, simulate=True)) as model:
 
         def shortfall(cells: int) -> int:
             """Bytes missing. Even a simulated context takes some memory for each cell, so a huge
             one is approached in stages."""
-            trial = min(cells, 4 * _DEFAULT_CONTEXT)
+            trial = min(cells, 4 * DEFAULT_CONTEXT)
             while True:
                 use = _simulate(model, options, trial, outputs, snapshots)
                 needed = (use.context + use.compute) * cells // trial + reserve.per_cell * cells
@@ -61,7 +79,7 @@ def fit(
 
         cells = _asked_cells(model, options)
         if cells is None:
-            cells = min(model.training_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+            cells = min(model.training_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
             while (missing := shortfall(cells)) > 0 and cells // 2 >= _SMALLEST_CONTEXT:
                 cells //= 2
         else:
@@ -88,10 +106,7 @@ def _simulate(
 ) -> MemoryUse:
     with closing(Context(model, options, cells, outputs, snapshots)) as context:
         if not context.can_generate:
-            raise ModelError(
-                f"{model.files.paths[0]} is an embedding or diffusion model "
-                f"({model.files.architecture}), which cannot continue a text."
-            )
+            raise NoMemoryError(model.files)
         return context.host_memory()
 
 
@@ -111,7 +126,7 @@ def _packable_bytes(files: ModelFiles) -> int:
     return sum(tensor.bytes for tensor in files.tensors if has_product(tensor.ggml_type))
 
 
-def _choose_kernels(files: ModelFiles, options: LoadOptions, room: int) -> str:
+def choose_kernels(files: ModelFiles, options: LoadOptions, room: int) -> str:
     if options.kernels == "stock" or not options.repack:
         return "stock"
     library = kernel_library()

@@ -16,6 +16,7 @@ class Request:
     file: str | None  # outranks the tag
     draft: bool
     progress: bool
+    projector: bool = False  # whether a download of the model brings its projector along
 
 
 def find_ready(source: Source, request: Request) -> Path | None:

@@ -1,5 +1,6 @@
 """What kind of thing a model's name is, and whether the cache or the network answers for it."""
 
+import logging
 import os
 import re
 import sys
@@ -8,14 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paceline.errors import DownloadError, ModelError, ModelNotFoundError
-from paceline.models.hub_cache import RepoCache
+from paceline.models.hub_cache import RepoCache, Snapshot
 from paceline.models.hub_settings import offline_by_environment
+from paceline.models.projectors import choose_projector, obtain_projector
 from paceline.models.request import Request, find_ready, obtain
 from paceline.models.selection import DEFAULT_TAG, variants
 from paceline.models.shards import first_of_complete_set
 from paceline.models.source import Source, scan_files
 from paceline.models.storage import explain_os_errors
 from paceline.models.urls import UrlModel
+
+logger = logging.getLogger(__name__)
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -41,6 +45,30 @@ def resolve_model(
     return _locate(name, request, _Network(hf_token, _is_offline(offline), refresh=False))
 
 
+def resolve_projector(
+    name: str | os.PathLike[str],
+    *,
+    hf_file: str | None = None,
+    hf_token: str | None = None,
+    offline: bool = False,
+    progress: bool | None = None,
+) -> Path | None:
+    """The projector of the model that `resolve_model` gives for the same arguments.
+
+    There is none for a single file or a URL. A cached model whose projector cannot be fetched
+    gets none either, so that it still runs on text.
+    """
+    place, tag = _parse(name)
+    request = Request(tag, hf_file, draft=False, progress=_shows_bars(progress))
+    with explain_os_errors(f"get the projector of {os.fspath(name)}"):
+        if isinstance(place, RepoCache):
+            network = _Network(hf_token, _is_offline(offline), refresh=False)
+            return _projector_from_hub(place, request, network)
+        if isinstance(place, Path) and place.is_dir():
+            return obtain_projector(_folder_source(place), request)
+    return None
+
+
 def pull(
     name: str | os.PathLike[str],
     *,
@@ -49,6 +77,7 @@ def pull(
     offline: bool = False,
     progress: bool | None = None,
     draft: bool = False,
+    mmproj_auto: bool = True,
 ) -> Path:
     """Download a model's newest revision, convert it if need be, and return its GGUF file.
 
@@ -59,11 +88,13 @@ def pull(
         offline: Use only what is cached, as `HF_HUB_OFFLINE=1` does.
         progress: Whether to draw bars on stderr; by default only on a terminal.
         draft: Accept a draft file from a repository that holds no whole model.
+        mmproj_auto: Also download the repository's projector for images or audio, if it has
+            one. A draft model needs none.
 
     Returns:
         The model's path; for a model in shards, that of the first.
     """
-    request = Request(None, hf_file, draft, _shows_bars(progress))
+    request = Request(None, hf_file, draft, _shows_bars(progress), mmproj_auto and not draft)
     return _locate(name, request, _Network(hf_token, _is_offline(offline), refresh=True))
 
 
@@ -76,28 +107,39 @@ def _is_offline(offline: bool) -> bool:
 
 
 def _locate(name: str | os.PathLike[str], request: Request, network: _Network) -> Path:
+    place, tag = _parse(name)
+    request = replace(request, tag=tag)
+    if isinstance(place, UrlModel):
+        return _from_url(place, request, network)
+    with explain_os_errors(f"get {os.fspath(name)}"):
+        if isinstance(place, RepoCache):
+            return _from_hub(place, request, network)
+        if place.is_dir():
+            return obtain(_folder_source(place), request)
+        return first_of_complete_set(place)
+
+
+def _parse(name: str | os.PathLike[str]) -> tuple[Path | RepoCache | UrlModel, str | None]:
+    """The file, folder, repository or URL that a name stands for, and its tag."""
     text = os.fspath(name)
     if not text:
         raise ModelNotFoundError("The model's name is empty.")
     if text.lower().startswith(("http://", "https://")):
-        return _from_url(UrlModel(text), request, network)
+        return UrlModel(text), None
     with explain_os_errors(f"get {text}"):
-        if (path := _as_path(text)).is_dir():
-            return _from_folder(path, request)
-        if path.is_file():
-            return first_of_complete_set(path)
+        if (path := _as_path(text)).is_dir() or path.is_file():
+            return path, None
         if path.exists():
             raise ModelError(f"{text} is not a regular file.")
         base, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
-        request = replace(request, tag=tag or None)
         if base and _as_path(base).is_dir():
-            return _from_folder(_as_path(base), request)
+            return _as_path(base), tag or None
         if base and _as_path(base).is_file():
             raise ModelNotFoundError(f"{base} is a single file, so it takes no :{tag}.")
         if text.lower().endswith(".gguf") or not isinstance(name, str):
             raise ModelNotFoundError(f"There is no file or folder {text}.")
         if _REPO.fullmatch(base):
-            return _from_hub(RepoCache(base), request, network)
+            return RepoCache(base), tag or None
     raise ModelNotFoundError(
         f"There is no file or folder {text}, and a model on the hub is named owner/repo[:QUANT]."
     )
@@ -108,9 +150,9 @@ def _as_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
-def _from_folder(folder: Path, request: Request) -> Path:
+def _folder_source(folder: Path) -> Source:
     folder = folder.resolve()
-    return obtain(Source(str(folder), folder, scan_files(folder, depth=2)), request)
+    return Source(str(folder), folder, scan_files(folder, depth=2))
 
 
 def _from_url(model: UrlModel, request: Request, network: _Network) -> Path:
@@ -140,18 +182,24 @@ def _from_hub(cache: RepoCache, request: Request, network: _Network) -> Path:
         raise
     path = obtain(revision, request)
     cache.advance_main(revision.commit)
+    if request.projector:
+        obtain_projector(revision, request)
     return path
 
 
 def _find_cached(cache: RepoCache, request: Request) -> Path | None:
     """The cached model, if it is sure to be the one that the hub would have given."""
     for snapshot in cache.snapshots():
-        # A file that another tool fetched need not be the repository's first.
-        partial_view = not snapshot.listed and variants(snapshot)
-        wanted = replace(request, tag=request.tag or DEFAULT_TAG) if partial_view else request
-        if ready := find_ready(snapshot, wanted):
+        if ready := _find_in(snapshot, request):
             return ready
     return None
+
+
+def _find_in(snapshot: Snapshot, request: Request) -> Path | None:
+    # A file that another tool fetched need not be the repository's first.
+    partial_view = not snapshot.listed and variants(snapshot)
+    wanted = replace(request, tag=request.tag or DEFAULT_TAG) if partial_view else request
+    return find_ready(snapshot, wanted)
 
 
 def _make_from_cache(cache: RepoCache, request: Request) -> Path | None:
@@ -163,6 +211,32 @@ def _make_from_cache(cache: RepoCache, request: Request) -> Path | None:
             with suppress(ModelNotFoundError):
                 return obtain(snapshot.fetched_part(), request)
     return None
+
+
+def _projector_from_hub(cache: RepoCache, request: Request, network: _Network) -> Path | None:
+    snapshots = list(cache.snapshots())
+    home = next((snapshot for snapshot in snapshots if _find_in(snapshot, request)), None)
+    # A projector that was fetched after its model may lie in a newer revision.
+    relevant = snapshots[snapshots.index(home) :: -1] if home else snapshots[:1]
+    for snapshot in relevant:
+        name = choose_projector(snapshot, request)
+        if name and snapshot.holds([name]):
+            return snapshot.folder / name
+        # Of what another tool fetched there is no listing, but asking would slow every text model.
+        if not name and (snapshot.listed or snapshot is home):
+            return None
+    if not network.offline:
+        from paceline.models.hub import latest_revision
+
+        try:
+            revision = latest_revision(cache, network.token, progress=request.progress)
+            return obtain_projector(revision, request)
+        except ModelError as error:
+            if not snapshots:
+                raise
+            logger.warning("The projector of %s could not be fetched. %s", cache.repo, error)
+    held = (obtain_projector(snapshot.fetched_part(), request) for snapshot in relevant)
+    return next(filter(None, held), None)
 
 
 def _not_cached(name: str) -> ModelNotFoundError:

@@ -4,12 +4,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.native.arrays import Rows, Tokens
 from paceline.native.library import llama
 
 _FIELD_TYPES = dict(llama.llama_batch._fields_)
 _SECTIONS = 4  # of an M-RoPE position
+
+
+class MediaRows(NamedTuple):
+    """What stands in for tokens where a prompt has an image or audio."""
+
+    rows: Rows
+    positions: NDArray[np.int32]
+    """[sections, rows]"""
+    is_causal: bool
 
 
 class Span(NamedTuple):
@@ -20,6 +30,8 @@ class Span(NamedTuple):
     tokens: Tokens
     outputs: int
     """How many of the last tokens need logits."""
+    media: MediaRows | None = None
+    """A span that has them is alone in its pass."""
 
 
 class Batch:
@@ -46,7 +58,7 @@ class Batch:
 
     def fill(self, spans: Sequence[Span]) -> Any:
         end = 0
-        for sequence, start, tokens, outputs in spans:
+        for sequence, start, tokens, outputs, _ in spans:
             begin, end = end, end + len(tokens)
             assert end <= len(self._tokens)
             self._tokens[begin:end] = tokens
@@ -60,7 +72,13 @@ class Batch:
             # Without tokens, M-RoPE takes the sections time, y, x and one that stays 0.
             self._positions[end : 3 * end] = np.tile(self._positions[:end], 2)
             self._positions[3 * end : 4 * end] = 0
-        return self._struct
+        return self._with_media(media) if (media := spans[0].media) else self._struct
+
+    def _with_media(self, media: MediaRows) -> Any:
+        self._positions[: media.positions.size] = media.positions.ravel()
+        struct = llama.llama_batch.from_buffer_copy(self._struct)
+        struct.token, struct.embd = None, media.rows.ctypes.data_as(_FIELD_TYPES["embd"])
+        return struct
 
     def carry(self, rows: Rows, *, with_tokens: bool) -> None:
         """Until the next call, each token comes with a row, or is replaced by it."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.errors import GenerationError, ModelError, ResourceError
+from paceline.native.adapters import Blend
 from paceline.native.arrays import Logits, Rows, Tokens
 from paceline.native.batch import Batch, Span
 from paceline.native.hidden import Tap, Taps
@@ -77,6 +78,8 @@ class Context:
         self._batch = Batch(self.pass_tokens, self.sequences)
         self._taps = Taps(self._handle, model)
         self._spans: Sequence[Span] = ()
+        self._blend = Blend()
+        self.use(model.adapters.blend())
 
     def _adjust(self, params: Any) -> None:
         """For a subclass, before libllama's context is made of these."""
@@ -95,6 +98,16 @@ class Context:
             return "the stock kernels are in use"
         return self._hook.inexact_reason if self._has_run else "no pass has run yet to tell"
 
+    def use(self, blend: Blend) -> None:
+        """For the passes that follow. Cells keep what they were computed with."""
+        if blend != self._blend:
+            self._blend = Blend()  # a failure may leave some of either
+            self.model.adapters.apply(self._handle, blend)
+            self._blend = blend
+
+    def set_causal(self, is_causal: bool) -> None:
+        llama.llama_set_causal_attn(self._handle, is_causal)
+
     def decode(self, spans: Sequence[Span]) -> list[Logits]:
         """Run one pass. Each span gets an array [outputs, vocabulary], valid until the next."""
         if not self.model.scores_every_token:
@@ -105,13 +118,23 @@ class Context:
     def _score(self, spans: Sequence[Span]) -> list[Logits]:
         counts = [span.outputs for span in spans]
         assert sum(counts) <= self.pass_outputs
-        self._run(llama.llama_decode, spans)
+        self._decode(spans)
         rows = self._rows() if any(counts) else self._logits
         logits, first = [], 0
         for count in counts:
             logits.append(rows[first : first + count])
             first += count
         return logits
+
+    def _decode(self, spans: Sequence[Span]) -> None:
+        sees_ahead = (media := spans[0].media) and not media.is_causal
+        self._run(self._decode_both_ways if sees_ahead else llama.llama_decode, spans)
+
+    def _decode_both_ways(self, handle: Any, batch: Any) -> int:
+        self.set_causal(False)
+        status: int = llama.llama_decode(handle, batch)
+        self.set_causal(True)
+        return status
 
     def _rows(self) -> Logits:
         """libllama moves its buffer only when a pass needs a larger one."""

@@ -58,6 +58,3 @@ class HeadContext(Context):
     def select_layer(self, index: int) -> None:
         """Of several MTP layers, the one that passes run."""
         llama.llama_set_nextn_layer_offset(self._handle, index)
-
-    def set_causal(self, is_causal: bool) -> None:
-        llama.llama_set_causal_attn(self._handle, is_causal)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +51,8 @@ class ModelFiles:
     paths: tuple[Path, ...]
     architecture: str
     tensors: tuple[TensorInfo, ...]
+    has_pooling: bool = False
+    """Whether it says how to make an embedding of its rows."""
 
     @property
     def weight_bytes(self) -> int:
@@ -79,7 +81,7 @@ class ModelFiles:
 def read_headers(paths: Sequence[Path]) -> ModelFiles:
     parts = [_read_header(path) for path in paths]
     tensors = tuple(tensor for part in parts for tensor in part.tensors)
-    return ModelFiles(tuple(paths), parts[0].architecture, tensors)
+    return replace(parts[0], paths=tuple(paths), tensors=tensors)
 
 
 def _read_header(path: Path) -> ModelFiles:
@@ -94,11 +96,12 @@ def _read_header(path: Path) -> ModelFiles:
         key = _find_key(header, b"general.architecture")
         is_named = key >= 0 and _key_type(header, key) == _STRING
         architecture = _string(header, key).decode(errors="replace") if is_named else ""
+        has_pooling = _find_key(header, f"{architecture}.pooling_type".encode()) >= 0
     finally:
         _free(header)
     if (actual := path.stat().st_size) < end:
         raise ModelError(f"{path} is truncated: it has {actual:,} of {end:,} bytes.")
-    return ModelFiles((path,), architecture, tensors)
+    return ModelFiles((path,), architecture, tensors, has_pooling)
 
 
 def _read_tensor(path: Path, header: int, index: int) -> TensorInfo:

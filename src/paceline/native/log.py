@@ -4,7 +4,7 @@ import logging
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -84,6 +84,6 @@ def _receive(level: int, raw: bytes, _user_data: object) -> None:
 _callback = llama_cpp.llama_log_callback(_receive)
 
 
-def install_log() -> None:
+def install_log(set_log: Callable[..., None] = llama_cpp.llama_log_set) -> None:
     """Replace the bindings' own callback, which mistakes the levels and hides errors."""
-    llama_cpp.llama_log_set(_callback, None)
+    set_log(_callback, None)

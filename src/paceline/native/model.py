@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from paceline.errors import ModelError
+from paceline.native.adapters import Adapters
 from paceline.native.arrays import Rows
 from paceline.native.header import ModelFiles
 from paceline.native.kernels import Kernels
@@ -59,6 +60,11 @@ class Model:
         if not self.handle:
             raise ModelError(f"Cannot load {files.paths[0]}: {log.reason}.")
 
+        try:
+            self.adapters = Adapters(self.handle, options)
+        except BaseException:
+            llama.llama_model_free(self.handle)
+            raise
         self.files = files
         self.open_files = [path.open("rb") for path in files.paths]
         """Those that were loaded, whatever takes their names later."""

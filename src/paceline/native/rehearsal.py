@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 from paceline.errors import ModelError, PacelineError
 from paceline.folders import cache_folder
 from paceline.native.context import Context
+from paceline.native.embedding import EmbeddingContext
 from paceline.native.head import HeadContext
 from paceline.native.header import ModelFiles, read_headers
 from paceline.native.hidden import Tap
 from paceline.native.library import llama
 from paceline.native.model import Model
 from paceline.options import LoadOptions
+from paceline.options.adapters import AdapterScale
 
 # The options that change what is read from the file, or which graph is built.
 _RELEVANT = {
@@ -36,6 +38,10 @@ _RELEVANT = {
     "parallel",
     "batch_size",
     "ubatch_size",
+    "lora",
+    "lora_scaled",
+    "image_min_tokens",
+    "image_max_tokens",
 }
 _MOST_CELLS = 2**16
 _CHILD = (
@@ -50,12 +56,12 @@ class Part(NamedTuple):
     options: LoadOptions
 
 
-def rehearse(files: ModelFiles, options: LoadOptions) -> None:
+def rehearse(files: ModelFiles, options: LoadOptions, *, embeds: bool = False) -> None:
     """Raise if loading `files` would end the process. Other errors are left to the real load."""
-    if (failure := _try([Part(files, options)], ())) and failure.is_crash:
+    if (failure := _try([Part(files, options)], (), embeds=embeds)) and failure.is_crash:
+        given = "these adapters and options" if options.lora_files else "these options"
         raise ModelError(
-            f"Cannot load {files.paths[0]}: libllama crashes on it with these options "
-            f"({failure.reason})."
+            f"Cannot load {files.paths[0]}: libllama crashes on it with {given} ({failure.reason})."
         )
 
 
@@ -69,23 +75,41 @@ def obstacle(target: Part, taps: Sequence[Tap] = (), head: Part | None = None) -
     return f"libllama crashes on it ({failure.reason})" if failure.is_crash else failure.reason
 
 
+def projector_obstacle(target: Part, path: Path) -> str | None:
+    """Why a model that loads cannot run with this projector. Its weights are read."""
+    if not (failure := _try([target], (), path)):
+        return None
+    return f"libmtmd crashes on {path} ({failure.reason})" if failure.is_crash else failure.reason
+
+
 class _Failure(NamedTuple):
     reason: str
     is_crash: bool
 
 
-def _try(parts: Sequence[Part], taps: Sequence[Tap]) -> _Failure | None:
+def _try(
+    parts: Sequence[Part],
+    taps: Sequence[Tap],
+    projector: Path | None = None,
+    *,
+    embeds: bool = False,
+) -> _Failure | None:
+    relevant = _RELEVANT | {"pooling"} if embeds else _RELEVANT
     task = {
         "parts": [
             {
                 "paths": [str(path.resolve()) for path in files.paths],
-                "keywords": options.model_dump(mode="json", include=_RELEVANT),
+                "keywords": options.model_dump(mode="json", include=relevant),
             }
             for files, options in parts
         ],
         "taps": taps,
+        "embeds": embeds,
+        "projector": projector and str(projector.resolve()),
     }
-    stats = (path.stat() for part in parts for path in part.files.paths)
+    paths = [path for part in parts for path in part.files.paths] + [projector] * bool(projector)
+    paths += [Path(each.path).expanduser() for each in parts[0].options.lora_files]
+    stats = (path.stat() for path in paths if path and os.access(path, os.F_OK))
     versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats]
     identity = json.dumps([task, versions, llama.__version__], sort_keys=True)
     passed = cache_folder() / "checked" / hashlib.sha256(identity.encode()).hexdigest()
@@ -107,7 +131,9 @@ def _try(parts: Sequence[Part], taps: Sequence[Tap]) -> _Failure | None:
     return None
 
 
-def _perform(parts: list[dict[str, Any]], taps: list[Tap]) -> None:
+def _perform(
+    parts: list[dict[str, Any]], taps: list[Tap], projector: str | None, embeds: bool
+) -> None:
     def simulate(paths: list[str], keywords: Any, *, mtp: bool) -> tuple[Model, LoadOptions]:
         options = LoadOptions.parse({**keywords, "model": paths[0], "device": "none"})
         files = read_headers(list(map(Path, paths)))
@@ -117,10 +143,20 @@ def _perform(parts: list[dict[str, Any]], taps: list[Tap]) -> None:
         model, options = simulate(**parts[0], mtp=False)
         if model.files.is_head:
             return  # its graph needs a target
-        target = Context(model, options, cells=min(options.step_tokens, _MOST_CELLS), outputs=1)
+        cells = min(options.step_tokens, _MOST_CELLS)
+        target = (
+            EmbeddingContext(model, options, cells) if embeds else Context(model, options, cells, 1)
+        )
         if taps:
             target.tap(taps)
+        if loras := model.adapters.loras:
+            target.use(model.adapters.blend([AdapterScale(each.id, 1.0) for each in loras]))
+        if taps or loras:
             target.build_graph()
+        if projector:
+            from paceline.native.projector import Projector
+
+            Projector(Path(projector), model, options)
         for head in parts[1:]:
             HeadContext(*simulate(**head, mtp=True), target)
     except PacelineError as error:

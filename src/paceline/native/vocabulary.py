@@ -98,6 +98,17 @@ class Vocabulary:
         return list(filter(self.ends_generation, range(self.size)))
 
     @cached_property
+    def infill_marks(self) -> dict[str, int]:
+        """Those that it has, by libllama's names for them."""
+        names = ("pre", "suf", "mid", "rep", "sep")
+        marks = {name: getattr(llama, f"llama_vocab_fim_{name}")(self._handle) for name in names}
+        return {name: token for name, token in marks.items() if 0 <= token < self.size}
+
+    @property
+    def can_infill(self) -> bool:
+        return {"pre", "suf", "mid"} <= self.infill_marks.keys()
+
+    @cached_property
     def controls(self) -> dict[str, int]:
         """By their text, the tokens that only `parse_special` yields and only `special` shows."""
         return self._with_attribute(_HIDDEN)

@@ -1,6 +1,7 @@
 """What all options share: how one is declared, and how a mistake in one is reported."""
 
 import difflib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -51,6 +52,9 @@ def _split_commas(value: Any) -> Any:
     ]
 
 
+Name = Annotated[
+    str, BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name)
+]
 CommaSeparated = BeforeValidator(_split_commas)
 Names = Annotated[tuple[str, ...], CommaSeparated]
 
@@ -117,8 +121,10 @@ def as_flags(keywords: Mapping[str, Any]) -> Iterator[str]:
             yield flag_of(name if value else f"no_{name}")
             continue
         for each in value if isinstance(value, tuple | list) else [value]:
-            if isinstance(each, tuple | list):  # a flag with several values, which reads escapes
-                yield from (flag_of(name), *(text.replace("\\", "\\\\") for text in each))
+            if name.endswith("_scaled") and not isinstance(each, str):
+                yield from (flag_of(name), "{}:{}".format(*each))
+            elif isinstance(each, tuple | list):  # a flag with several values, which reads escapes
+                yield from (flag_of(name), *(str(text).replace("\\", "\\\\") for text in each))
             else:
                 yield from (flag_of(name), str(each))
 

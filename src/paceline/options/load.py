@@ -1,6 +1,5 @@
 """The options of loading a model. Their names are llama-server's flags."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from paceline.options.base import CommaSeparated, Names, Options, SwitchAsWord, option
+from paceline.options.adapters import AdapterOptions
+from paceline.options.base import CommaSeparated, Name, Names, SwitchAsWord, option
+from paceline.options.embedding import EmbeddingOptions
+from paceline.options.media import MediaOptions
 from paceline.options.speculation import (
     DRAFTERS,
     FREE_DRAFTERS,
@@ -31,9 +33,6 @@ CacheType = Literal[
     "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
 LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]
-Name = Annotated[
-    str, BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name)
-]
 
 
 class MetadataOverride(NamedTuple):
@@ -58,7 +57,7 @@ def _pairs(value: Any) -> Any:
     return list(value.items()) if isinstance(value, Mapping) else value
 
 
-class LoadOptions(Options):
+class LoadOptions(AdapterOptions, EmbeddingOptions, MediaOptions):
     # Where the model comes from
     model: Name | None = option(
         None, "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].", "-m"

@@ -4,14 +4,16 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, field_validator
 
+from paceline.options.adapters import Scales
 from paceline.options.base import Names, option
 from paceline.options.chat import ChatOptions
 from paceline.options.constraints import ConstraintOptions
+from paceline.options.diffusion import DiffusionOptions
 from paceline.options.sampling import SamplingOptions
 from paceline.options.speculation import MAX_DRAFT_TOKENS, canonical_drafters
 
 
-class RequestOptions(ChatOptions, ConstraintOptions, SamplingOptions):
+class RequestOptions(DiffusionOptions, ChatOptions, ConstraintOptions, SamplingOptions):
     # Where the reply ends
     max_tokens: int = option(
         -1,
@@ -71,6 +73,13 @@ class RequestOptions(ChatOptions, ConstraintOptions, SamplingOptions):
         ge=-1,
     )
     n_discard: int = option(0, "The tokens that it drops; 0 is half the rest.", flag=False, ge=0)
+
+    # Adapters and infill
+    lora: Scales | None = option(
+        None, "Scales by id, in place of those of the load; the rest are off.", flag=False
+    )
+    control_vectors: Scales | None = option(None, "Likewise, for control vectors.", flag=False)
+    spm_infill: bool = option(False, "Put an infill's suffix before its prefix.", variable=False)
 
     # Speculation
     spec_type: Annotated[Names, AfterValidator(canonical_drafters)] = option(

@@ -40,14 +40,14 @@ class _Messages(BlockExchange):
         self._body = body
 
     def messages(self) -> list[dict[str, Any]]:
-        return chat_messages(self._body)
+        return chat_messages(self._body, self.sees_images)
 
     def fields(self) -> Mapping[str, Any]:
         return chat_fields(self._body)
 
     def started(self, chunk: Chunk | None) -> Iterator[Json]:
         assert chunk and chunk.timing
-        unread = self.job.requests[0].prompt_length - chunk.timing.cached_tokens
+        unread = self.job.requests[0].prompt_cells - chunk.timing.cached_tokens
         usage = _usage(chunk.timing) | {"input_tokens": unread, "output_tokens": 0}
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
         yield {"type": "message_start", "message": message}

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from paceline.server import limits
 from paceline.server.bodies import (
+    NO_IMAGES,
+    NO_SOURCE,
     UNSEEN,
     Body,
     GenerationBody,
@@ -14,6 +16,8 @@ from paceline.server.bodies import (
     call_message,
     function_tool,
     given,
+    image_part,
+    joined,
     warn_of_hosted_tool,
 )
 from paceline.server.errors import invalid
@@ -96,50 +100,60 @@ def chat_fields(body: MessagesBody) -> dict[str, Any]:
     return fields | body.extra_params
 
 
-def chat_messages(body: MessagesBody) -> list[dict[str, Any]]:
+def chat_messages(body: MessagesBody, sees_images: bool) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
     if body.system:
-        messages.append({"role": "system", "content": _text(body.system, "system")})
+        messages.append(
+            {"role": "system", "content": _content(body.system, "system", sees_images=False)}
+        )
     for index, message in enumerate(body.messages):
-        for part in _parts(message, f"messages[{index}].content"):
+        for part in _parts(message, f"messages[{index}].content", sees_images):
             add_message(messages, part)
     return messages
 
 
-def _parts(message: InputMessage, where: str) -> Iterator[dict[str, Any]]:
+def _parts(message: InputMessage, where: str, sees_images: bool) -> Iterator[dict[str, Any]]:
     """Tool results come before the rest of their message, as the API demands of its clients."""
     if isinstance(message.content, str):
         yield {"role": message.role, "content": message.content}
         return
     for block in message.content:
         if block.type == "tool_result":
-            content = _text(block.content, where, is_result=True)
+            content = _content(block.content, where, sees_images, is_result=True)
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
         elif block.type == "thinking" and message.role == "assistant":
             yield {"role": "assistant", "content": "", "reasoning_content": block.thinking}
         elif block.type == "tool_use":
             yield call_message(block.id, block.name, block.input)
-    text = _text(message.content, where)
+    text = _content(message.content, where, sees_images and message.role == "user")
     if text or not any(block.type == "tool_result" for block in message.content):
         yield {"role": message.role, "content": text}
 
 
-def _text(
-    content: str | list[ContentBlock] | dict[str, Any], where: str, *, is_result: bool = False
-) -> str:
+def _content(
+    content: str | list[ContentBlock] | dict[str, Any],
+    where: str,
+    sees_images: bool,
+    *,
+    is_result: bool = False,
+) -> str | list[Any]:
     if isinstance(content, str):
         return content
     if isinstance(content, dict):
         raise invalid(where, "it should be text or a list of blocks")
-    texts = []
+    parts: list[Any] = []
     for block in content:
         match block.type, block.source:
             case "document", {"type": "text", "data": str(text)}:
-                texts.append(text)
+                parts.append(text)
+            case "image", {"data": str(source)} | {"url": str(source)} if sees_images:
+                parts.append(image_part(source))
             case kind, _ if kind in _MEDIA and is_result:
-                texts.append(UNSEEN)
-            case kind, _ if kind in _MEDIA:
-                raise invalid(where, f"{kind} input is not supported")
+                parts.append(UNSEEN)
+            case "image", _:
+                raise invalid(where, NO_SOURCE if sees_images else NO_IMAGES)
+            case "document", _:
+                raise invalid(where, "only documents of plain text are supported")
             case _:
-                texts.append(block.text or block.tool_name)
-    return "\n\n".join(filter(None, texts))
+                parts.append(block.text or block.tool_name)
+    return joined(list(filter(None, parts)), "\n\n")

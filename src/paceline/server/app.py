@@ -13,15 +13,33 @@ from starlette.exceptions import HTTPException
 import paceline
 from paceline.errors import PacelineError
 from paceline.options import RequestOptions
-from paceline.server import anthropic, caches, native, openai, responses, status, text
+from paceline.server import (
+    adapters,
+    anthropic,
+    caches,
+    embeddings,
+    infill,
+    native,
+    openai,
+    responses,
+    status,
+    text,
+)
 from paceline.server.access import Access
 from paceline.server.errors import HttpError
 from paceline.server.service import Service
 
-_UNSUPPORTED = (
-    "/infill",
-    *("/embedding", "/embeddings", "/v1/embeddings"),
-    *("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
+_MODULES = (
+    native,
+    infill,
+    openai,
+    responses,
+    anthropic,
+    embeddings,
+    text,
+    status,
+    caches,
+    adapters,
 )
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -32,7 +50,14 @@ _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
 }
-_GENERATING_BODIES = ("CompletionBody", "ChatBody", "TextBody", "ResponsesBody", "MessagesBody")
+_GENERATING_BODIES = (
+    "CompletionBody",
+    "InfillBody",
+    "ChatBody",
+    "TextBody",
+    "ResponsesBody",
+    "MessagesBody",
+)
 
 
 class _App(FastAPI):
@@ -68,9 +93,10 @@ def create_app(service: Service, keys: list[str]) -> FastAPI:
         lifespan=lifespan,
     )
     app.state.service = service
-    for module in (native, openai, responses, anthropic, text, status, caches):
+    for module in _MODULES:
         app.include_router(module.router, prefix=prefix)
-    app.include_router(_extras(has_page=service.options.ui), prefix=prefix)
+    if service.options.ui:
+        app.include_router(_page(), prefix=prefix)
     for kind in (HttpError, PacelineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(Access, service.options, keys)
@@ -81,10 +107,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     return HttpError.of(error).response()
 
 
-def _extras(*, has_page: bool) -> APIRouter:
-    async def refuse(request: Request) -> Response:
-        raise HttpError(501, f"Paceline does not support {request.url.path:.80}.")
-
+def _page() -> APIRouter:
     def add_file(path: str, name: str, media_type: str) -> None:
         content = (files("paceline.server") / "page" / name).read_bytes()
 
@@ -94,8 +117,6 @@ def _extras(*, has_page: bool) -> APIRouter:
         router.add_api_route(path, send, methods=["GET", "HEAD"])
 
     router = APIRouter(include_in_schema=False)
-    for path in _UNSUPPORTED:
-        router.add_api_route(path, refuse, methods=["POST"])
-    for path, (name, media_type) in _PAGE.items() if has_page else ():
+    for path, (name, media_type) in _PAGE.items():
         add_file(path, name, media_type)
     return router

@@ -33,6 +33,8 @@ _JSON_TYPES: dict[Any, tuple[tuple[type, ...], str]] = {
 }
 # A tool's picture stays in an agent's history, so refusing it would end the conversation.
 UNSEEN = "[The result has an image or a file here, which this model cannot see.]"
+NO_IMAGES = "an image needs a model with a projector (--mmproj), and a user or a tool to give it"
+NO_SOURCE = "an image needs base64 data or a URL"
 _RANDOM_SEED = 2**32 - 1  # as llama-server reports -1
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
 
@@ -54,7 +56,6 @@ class GenerationBody(Body):
     stream: bool = False
     n: int = Field(1, ge=1)
     n_cmpl: int | None = Field(None, ge=1)
-    lora: list[Any] = Field([], max_length=0)
     timings_per_token: bool = False
     return_drafters: bool = False
     sse_ping_interval: float | None = Field(None, ge=-1, le=1e9)
@@ -97,7 +98,7 @@ def _checked(field: str, name: str, value: Any) -> Any:
             raise invalid(field, f"it should be at most {limits.TOP_LOGPROBS}")
         case "dry_sequence_breakers" if value == []:
             raise invalid(field, "it should not be empty")
-        case _ if (name, value) in (("stop", []), ("reasoning_budget", -1)):
+        case _ if (name, value) in (("stop", []), ("lora", []), ("reasoning_budget", -1)):
             return None  # the server's own default
         case "json_schema" if value == {}:
             return {"type": "object"}
@@ -136,6 +137,21 @@ def add_message(messages: list[dict[str, Any]], message: dict[str, Any]) -> None
             last[key] = f"{last[key]}\n\n{text}" if last.get(key) else text
     if calls := message.get("tool_calls"):
         last.setdefault("tool_calls", []).extend(calls)
+
+
+def image_part(source: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": source}}
+
+
+def joined(parts: Sequence[str | dict[str, Any]], separator: str) -> str | list[Any]:
+    """A message's content, which is one text unless it has media."""
+    runs: list[Any] = []
+    for part in parts:
+        if runs and isinstance(runs[-1], str) and isinstance(part, str):
+            runs[-1] += separator + part
+        else:
+            runs.append(part)
+    return runs if any(isinstance(run, dict) for run in runs) else "".join(runs)
 
 
 def function_tool(name: str, description: str, parameters: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from paceline.embedding.framing import InputTooLongError
 from paceline.errors import (
     CacheError,
     DeadEndError,
@@ -45,6 +46,8 @@ class HttpError(Exception):
         match error:
             case HttpError():
                 return error
+            case InputTooLongError():
+                return cls(400, str(error), None, type="exceed_context_size_error")
             case PromptTooLongError():
                 tokens, size = error.prompt_tokens, error.ctx_size
                 message = (  # Anthropic's words, at which its agents compact their history

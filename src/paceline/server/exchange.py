@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from paceline.api.intake import Messages, Prompt
 from paceline.engine.results import Chunk, Reply
 from paceline.server import wire
-from paceline.server.bodies import GenerationBody, request_keywords, without_billing
+from paceline.server.bodies import GenerationBody, given, request_keywords, without_billing
 from paceline.server.errors import HttpError
 from paceline.server.service import Job, Service
 
@@ -92,6 +92,7 @@ class Exchange(Response, ABC):
 
     def keywords(self) -> dict[str, Any]:
         keywords = request_keywords(self.fields(), self.service.description.info.drafters)
+        keywords = self.service.defaults | given(keywords)
         return keywords | ({"chunk_per_token": True} if self.request_body.return_drafters else {})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -99,7 +100,7 @@ class Exchange(Response, ABC):
         handle = self.id if self.is_controlled else None
         async with self.service.job(await self.prompts(), keywords, choices, handle) as self.job:
             answering = asyncio.create_task(self._answer(scope, receive, send))
-            leaving = asyncio.create_task(_disconnection(receive))
+            leaving = asyncio.create_task(disconnection(receive))
             try:
                 await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -159,13 +160,18 @@ class Exchange(Response, ABC):
     def _events_of(self, index: int, chunk: Chunk) -> Iterable[Json]:
         timing = chunk.timing
         assert timing
+        if chunk.canvas:
+            return [
+                *self.first_events(chunk),
+                *self.progress_events(index, {"canvas": vars(chunk.canvas)}),
+            ]
         if timing.generated_tokens or chunk.reply:
             return self.events(index, chunk)
         events = list(self.first_events(chunk))
         if not self.job.options.return_progress:
             return events
         progress = {
-            "total": self.job.requests[index].prompt_length,
+            "total": self.job.requests[index].prompt_cells,
             "cache": timing.cached_tokens,
             "processed": timing.prompt_tokens,
             "time_ms": round(timing.prompt_seconds * 1000),
@@ -193,6 +199,10 @@ class ChatExchange(Exchange):
     def messages(self) -> Sequence[Any]:
         """In OpenAI's form."""
 
+    @property
+    def sees_images(self) -> bool:
+        return "image" in self.service.description.info.modalities
+
     async def prompts(self) -> list[Messages]:
         return [Messages(list(without_billing(self.messages())))]
 
@@ -209,6 +219,6 @@ class ChatExchange(Exchange):
         )
 
 
-async def _disconnection(receive: Receive) -> None:
+async def disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from paceline.api.intake import Prompt
 from paceline.api.runtime import Runtime
 from paceline.engine.results import Chunk, Reply
-from paceline.native.arrays import Tokens
 from paceline.server import shapes
 from paceline.server.bodies import GenerationBody
 from paceline.server.exchange import Exchange, Json
 from paceline.server.limits import JsonRoute
-from paceline.server.prompts import prompt_tokens, split_prompts
+from paceline.server.prompts import media_prompt, prompt_tokens, split_prompts
 from paceline.server.service import Served, Service
 
 router = APIRouter(route_class=JsonRoute)
@@ -31,7 +32,7 @@ class CompletionBody(PromptBody):
 @router.post("/completion")
 @router.post("/completions")
 async def completion(body: CompletionBody, service: Served) -> Response:
-    return _Completion(service, body)
+    return Completion(service, body)
 
 
 class PromptExchange(Exchange):
@@ -39,25 +40,35 @@ class PromptExchange(Exchange):
         super().__init__(service, body)
         self._prompts = split_prompts(body.prompt)
 
-    async def prompts(self) -> list[Tokens]:
+    async def prompts(self) -> list[Prompt]:
         self.service.check_room(len(self._prompts), self.request_body.choices)
         return await self.service.call(self._tokenize)
 
-    def _tokenize(self, runtime: Runtime) -> list[Tokens]:
-        return [prompt_tokens(runtime, prompt) for prompt in self._prompts]
+    def read(self, runtime: Runtime, prompt: Any) -> Prompt:
+        if isinstance(prompt, dict) and prompt.get("multimodal_data"):
+            return media_prompt(runtime, "prompt", prompt, self.service.media_marker)
+        return prompt_tokens(runtime, prompt)
+
+    def _tokenize(self, runtime: Runtime) -> list[Prompt]:
+        return [self.read(runtime, prompt) for prompt in self._prompts]
 
 
-class _Completion(PromptExchange):
+class Completion(PromptExchange):
     def __init__(self, service: Service, body: CompletionBody) -> None:
         super().__init__(service, body)
         self._body = body
         self._texts: list[str] = []
         self._counts: dict[int, int] = {}
 
-    def _tokenize(self, runtime: Runtime) -> list[Tokens]:
+    def _tokenize(self, runtime: Runtime) -> list[Prompt]:
         prompts = super()._tokenize(runtime)
         ctx_size = self.service.description.info.ctx_size  # a longer one will be refused
-        self._texts = [runtime.detokenize(tokens[:ctx_size], special=True) for tokens in prompts]
+        self._texts = [
+            runtime.detokenize(read[:ctx_size], special=True)
+            if isinstance(read, np.ndarray)
+            else given["prompt_string"]
+            for given, read in zip(self._prompts, prompts, strict=True)
+        ]
         return prompts
 
     def fields(self) -> Mapping[str, Any]:
@@ -95,7 +106,7 @@ class _Completion(PromptExchange):
             "stop": False,
             "id_slot": -1 if slot is None else slot,
             "tokens_predicted": self._counts.get(index, 0),
-            "tokens_evaluated": self.job.requests[index].prompt_length,
+            "tokens_evaluated": self.job.requests[index].prompt_cells,
         }
 
     def _result(self, index: int, reply: Reply) -> Json:

@@ -6,6 +6,8 @@ import numpy as np
 
 from paceline.api.runtime import Runtime
 from paceline.errors import PromptError
+from paceline.media.medium import Medium, image_or_audio
+from paceline.media.sources import TEXT_ONLY, Sources
 from paceline.native.arrays import Tokens
 from paceline.server.errors import invalid
 
@@ -22,7 +24,7 @@ def tokenize(
     """Text, token ids, or a mix. BOS is added only before text."""
     match prompt:
         case {"multimodal_data": media} if media:
-            raise invalid(field, "images and audio are not supported")
+            raise invalid(field, "images and audio have no tokens")
         case {"prompt_string": str(text)} | str(text):
             parts: list[Any] = [text]
         case list() if all(type(part) in (int, str) for part in prompt):
@@ -44,6 +46,32 @@ def tokenize(
     except PromptError as error:
         raise invalid(field, str(error).rstrip(".")) from None
     return np.concatenate(runs)
+
+
+def media_prompt(
+    runtime: Runtime, field: str, prompt: dict[str, Any], marker: str
+) -> list[str | Medium]:
+    """Each item of `multimodal_data` takes the place of a marker in `prompt_string`."""
+    text, sources = prompt.get("prompt_string"), prompt["multimodal_data"]
+    if not isinstance(text, str):
+        raise invalid(f"{field}.prompt_string", "it should be text")
+    field += ".multimodal_data"
+    if not isinstance(sources, list) or not all(isinstance(each, str) for each in sources):
+        raise invalid(field, "it should be a list of base64 strings")
+    if runtime.chat.media is None:
+        raise invalid(field, TEXT_ONLY)
+    first, *later = text.split(marker)
+    if len(later) != len(sources):
+        raise invalid(
+            field, f"it has {len(sources)} items, for {len(later)} of /props' media_marker"
+        )
+    reader, parts = Sources(runtime.chat.media), list[str | Medium]([first])
+    for index, (source, after) in enumerate(zip(sources, later, strict=True)):
+        try:
+            parts += [image_or_audio(reader.read(source)), after]
+        except PromptError as error:
+            raise invalid(f"{field}[{index}]", str(error).rstrip(".")) from None
+    return parts
 
 
 def prompt_tokens(runtime: Runtime, prompt: Any) -> Tokens:

@@ -51,7 +51,7 @@ class _Responses(BlockExchange):
         self._tokens = self._reasoning_tokens = 0
 
     def messages(self) -> list[dict[str, Any]]:
-        return chat_messages(self._body)
+        return chat_messages(self._body, self.sees_images)
 
     def fields(self) -> Mapping[str, Any]:
         return chat_fields(self._body, self._tools)

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from paceline.server import limits
 from paceline.server.bodies import (
+    NO_IMAGES,
+    NO_SOURCE,
     UNSEEN,
     Body,
     GenerationBody,
@@ -14,6 +16,8 @@ from paceline.server.bodies import (
     call_message,
     function_tool,
     given,
+    image_part,
+    joined,
     warn_of_hosted_tool,
 )
 from paceline.server.errors import invalid
@@ -26,6 +30,7 @@ class ContentPart(Body):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: str = ""
 
 
 class Item(Body):
@@ -145,34 +150,35 @@ def _definition(name: str, tool: ResponsesTool) -> dict[str, Any]:
     return function_tool(name, tool.description + form, _FREE_TEXT)
 
 
-def chat_messages(body: ResponsesBody) -> list[dict[str, Any]]:
+def chat_messages(body: ResponsesBody, sees_images: bool) -> list[dict[str, Any]]:
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
     items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     if len(items) > limits.MESSAGES:
         raise invalid("input", f"it has more than {limits.MESSAGES:,} items")
     for index, item in enumerate(items):
-        if message := _message(item, f"input[{index}]"):
+        if message := _message(item, f"input[{index}]", sees_images):
             add_message(messages, message)
     return messages
 
 
-def _message(item: Item, where: str) -> dict[str, Any] | None:
+def _message(item: Item, where: str, sees_images: bool) -> dict[str, Any] | None:
     """None for what a hosted tool did."""
     name = _flat_name(item.namespace, item.name)
     match item.type:
         case "message" if item.role:
-            return {"role": item.role, "content": _text(item.content, where)}
+            content = _content(item.content, where, sees_images and item.role == "user")
+            return {"role": item.role, "content": content}
         case "message":
             raise invalid(f"{where}.role", "it is missing")
         case "reasoning":
-            thought = _text(item.content or item.summary, where)
+            thought = _content(item.content or item.summary, where, sees_images=False)
             return {"role": "assistant", "content": "", "reasoning_content": thought}
         case "function_call":
             return call_message(item.call_id, name, item.arguments)
         case "custom_tool_call":
             return call_message(item.call_id, name, {"input": item.input})
         case "function_call_output" | "custom_tool_call_output":
-            content = _text(item.output, where, is_result=True)
+            content = _content(item.output, where, sees_images, is_result=True)
             return {"role": "tool", "tool_call_id": item.call_id, "content": content}
         case "item_reference":
             raise invalid(where, "responses are not stored, so send the item itself")
@@ -180,11 +186,27 @@ def _message(item: Item, where: str) -> dict[str, Any] | None:
     return None
 
 
-def _text(
-    content: str | list[ContentPart] | dict[str, Any], where: str, *, is_result: bool = False
-) -> str:
+def _content(
+    content: str | list[ContentPart] | dict[str, Any],
+    where: str,
+    sees_images: bool,
+    *,
+    is_result: bool = False,
+) -> str | list[Any]:
     if isinstance(content, str):
         return content
-    if isinstance(content, dict) or not (is_result or all(p.type in _TEXT_PARTS for p in content)):
-        raise invalid(where, "only text is supported")
-    return "\n".join(p.text or p.refusal if p.type in _TEXT_PARTS else UNSEEN for p in content)
+    if isinstance(content, dict):
+        raise invalid(where, "it should be text or a list of parts")
+
+    def read(part: ContentPart) -> str | dict[str, Any]:
+        if part.type in _TEXT_PARTS:
+            return part.text or part.refusal
+        if part.type == "input_image" and part.image_url and sees_images:
+            return image_part(part.image_url)
+        if is_result:
+            return UNSEEN
+        if part.type == "input_image":
+            raise invalid(where, NO_SOURCE if sees_images else NO_IMAGES)
+        raise invalid(where, f"only text and images are supported, not {part.type!r:.40}")
+
+    return joined(list(map(read, content)), "\n")

@@ -17,6 +17,7 @@ from fastapi import Depends
 from fastapi import Request as HttpRequest
 
 from paceline.api.conversations import Conversations
+from paceline.api.embedder import Pending
 from paceline.api.info import ModelInfo
 from paceline.api.intake import Messages, Prompt
 from paceline.api.runtime import Runtime
@@ -46,6 +47,7 @@ class Description(NamedTuple):
     bos: str
     eos: str
     end_tokens: Sequence[int]
+    serves_embeddings: bool
 
     @classmethod
     def of(cls, runtime: Runtime) -> "Description":
@@ -59,6 +61,7 @@ class Description(NamedTuple):
                 vocabulary.spelling(vocabulary.bos),
                 vocabulary.spelling(vocabulary.eos),
                 vocabulary.end_tokens,
+                runtime.serves_embeddings,
             )
 
     @property
@@ -91,6 +94,9 @@ class Service:
         self.jobs: set[Job] = set()
         self.last_in_slot: dict[int, tuple[int, RequestOptions]] = {}
         self.ledger = Ledger()
+        self.defaults: dict[str, Any] = {}
+        """Request options that clients have set for everybody."""
+        self._pending = 0
         self._load = load
         self._runtime: Runtime | None = None
         self._description: Description | None = None
@@ -148,6 +154,23 @@ class Service:
             return await loop.run_in_executor(self._managers, work, runtime.conversations)
 
     @contextlib.asynccontextmanager
+    async def pending(
+        self, start: Callable[[Runtime], Pending[Result]]
+    ) -> AsyncIterator[Pending[Result]]:
+        """Embedding or ranking, which takes one place in the queue however many inputs it has."""
+        self.check_room(1, 1)
+        self._pending += 1
+        try:
+            async with self._awake() as runtime:
+                pending = await asyncio.to_thread(start, runtime)
+                try:
+                    yield pending
+                finally:
+                    pending.job.future.cancel()
+        finally:
+            self._pending -= 1
+
+    @contextlib.asynccontextmanager
     async def job(
         self,
         prompts: Sequence[Prompt | Messages],
@@ -193,7 +216,8 @@ class Service:
             raise invalid("n", f"it should be at most the number of slots, {slots}")
         if prompts * choices > capacity:
             raise invalid("prompt", f"it asks for more than {capacity} replies at once")
-        if prompts * choices + sum(len(job.unfinished) for job in self.jobs) > capacity:
+        taken = self._pending + sum(len(job.unfinished) for job in self.jobs)
+        if prompts * choices + taken > capacity:
             raise HttpError(503, "The queue is full; try again shortly.")
 
     def _receive(self, job: Job, index: int, event: Event) -> None:

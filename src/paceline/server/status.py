@@ -1,12 +1,10 @@
 """What the server says about itself."""
 
-from typing import Any
-
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from paceline.server import shapes
-from paceline.server.errors import HttpError, invalid
+from paceline.server.errors import HttpError
 from paceline.server.exchange import Json
 from paceline.server.limits import JsonRoute
 from paceline.server.service import Served, Service
@@ -37,14 +35,18 @@ async def props(service: Served) -> Json:
         "model_path": str(info.path),
         "chat_template": model.template,
         "chat_template_caps": {
-            "supports_string_content": True,
-            "supports_typed_content": False,
+            "supports_string_content": not dialect.needs_typed_content,
+            "supports_typed_content": dialect.needs_typed_content,
             "supports_system_role": dialect.has_system,
             "supports_tools": dialect.lists_tools,
             "supports_tool_calls": dialect.calls is not None,
             "supports_parallel_tool_calls": dialect.has_parallel_calls,
         },
-        "modalities": {"vision": False, "audio": False, "video": False},
+        "modalities": {
+            "vision": "image" in info.modalities,
+            "audio": "audio" in info.modalities,
+            "video": False,
+        },
         "media_marker": service.media_marker,
         "bos_token": model.bos,
         "eos_token": model.eos,
@@ -75,8 +77,9 @@ async def set_props(service: Served) -> Json:
 @router.get("/models")
 @router.get("/v1/models")
 async def models(service: Served) -> Json:
-    name = service.description.name
-    as_ollama = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
+    name, has_media = service.description.name, len(service.description.info.modalities) > 1
+    capabilities = ["completion", *["multimodal"] * has_media]
+    as_ollama = {"name": name, "model": name, "type": "model", "capabilities": capabilities}
     return {"object": "list", "data": [_model(service)], "models": [as_ollama]}
 
 
@@ -96,7 +99,7 @@ def _model(service: Service) -> Json:
         "object": "model",
         "created": service.started,
         "owned_by": "llamacpp",  # clients know the dialect by this
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {"input_modalities": info.modalities, "output_modalities": ["text"]},
         "meta": {
             "vocab_type": model.vocabulary_kind,
             "n_vocab": info.vocabulary_size,
@@ -148,18 +151,6 @@ async def metrics(service: Served) -> Response:
         (b"Process-Start-Time-Unix", b"%d" % service.started)
     )  # in its case
     return response
-
-
-@router.get("/lora-adapters")
-async def adapters() -> list[Json]:
-    return []
-
-
-@router.post("/lora-adapters")
-async def scale_adapters(scales: list[Any]) -> Json:
-    if scales:
-        raise invalid("body", "no adapter is loaded")
-    return {"success": True}
 
 
 def _require(is_enabled: bool, flag: str) -> None:

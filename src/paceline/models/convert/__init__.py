@@ -1,4 +1,4 @@
-"""Converting a safetensors model of the Llama family to GGUF, without torch."""
+"""Converting a safetensors model of the Llama or BERT family to GGUF, without torch."""
 
 from paceline.models.convert.pipeline import convert
 

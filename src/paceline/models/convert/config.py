@@ -1,74 +1,60 @@
 """What config.json and generation_config.json say about a model."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, ValidationError
+import numpy as np
+from gguf import GGUFWriter
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError
 
 from paceline.errors import ModelError
 
-# The class name in transformers, and the architecture's name in GGUF.
-_ARCHITECTURES = {
-    "LlamaForCausalLM": "llama",
-    "LLaMAForCausalLM": "llama",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-}
-# Dynamic scaling changes nothing within the trained context.
-_COMMON_ROPE_TYPES = {"default", "dynamic", "linear", "yarn"}
-_QWEN3_HEAD_DIM = 128
-
 _Schema = TypeVar("_Schema", bound=BaseModel)
-_Count = Annotated[int, Field(gt=0, lt=2**31)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class UnsupportedError(Exception):
     """A sound model that this converter does not cover. The message is a clause about "it"."""
 
 
-class Rope(BaseModel):
-    rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
-    rope_theta: PositiveFloat = 10_000.0
-    factor: PositiveFloat = 1.0
-    original_max_position_embeddings: _Count | None = None
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    attention_factor: float | None = Field(
-        None, validation_alias=AliasChoices("attention_factor", "attn_factor")
-    )
-    extrapolation_factor: float | None = None
-    beta_fast: float | None = None
-    beta_slow: float | None = None
+class Slot(NamedTuple):
+    """A tensor that an architecture has a place for."""
+
+    name: str
+    shape: tuple[int, ...]
+    required: bool = True
+    rotary_head: int = 0  # the head size, if rows must be reordered for libllama's rope
+    is_added: bool = False  # to the rows of tokens, which libllama does only in F32
 
 
-class Config(BaseModel):
+class Config(BaseModel, ABC):
+    """A subclass for each family says what else it has, and how that is written."""
+
     architecture: str
-    vocab_size: _Count
-    hidden_size: _Count
-    intermediate_size: _Count
-    num_hidden_layers: _Count
-    num_attention_heads: _Count
-    num_key_value_heads: _Count | None = None
-    head_dim: _Count | None = None
-    max_position_embeddings: _Count
-    rms_norm_eps: PositiveFloat = 1e-6
-    tie_word_embeddings: bool | None = None
-    rope: Rope
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count
 
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
+    @abstractmethod
+    def slots(self) -> Iterator[tuple[str, Slot]]:
+        """Each tensor's name in transformers, with its place in the GGUF file."""
 
-    @property
-    def head_size(self) -> int:
-        if self.architecture == "qwen3":
-            return self.head_dim or _QWEN3_HEAD_DIM
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+    @abstractmethod
+    def usual_name(self, stored: str) -> str | None:
+        """As `slots` spells it, or None for a tensor that is left out."""
 
-    @property
-    def unscaled_context(self) -> int:
-        return self.rope.original_max_position_embeddings or self.max_position_embeddings
+    @abstractmethod
+    def write_to(self, writer: GGUFWriter) -> None: ...
+
+    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
+        return {}
 
 
 class SamplingDefaults(BaseModel):
@@ -103,37 +89,11 @@ def validate(schema: type[_Schema], fields: object, path: Path) -> _Schema:
         raise ModelError(f"{path} has no valid {field}: {first['msg'].lower()}.") from error
 
 
-def read_config(folder: Path) -> Config:
-    path = folder / "config.json"
-    fields = read_json(path)
-    architecture = _architecture(fields)
-    # transformers 5 moved the base and the scaling into one object.
-    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
-    if isinstance(rope, dict) and fields.get("rope_theta"):
-        rope = {"rope_theta": fields["rope_theta"]} | rope
-    config = validate(Config, fields | {"architecture": architecture, "rope": rope}, path)
-    rope_type = config.rope.rope_type
-    if rope_type not in _COMMON_ROPE_TYPES and (architecture, rope_type) != ("llama", "llama3"):
-        raise UnsupportedError(f"it uses {rope_type} rope scaling")
-    return config
-
-
 def read_sampling_defaults(folder: Path) -> SamplingDefaults:
     path = folder / "generation_config.json"
     return validate(SamplingDefaults, read_json(path), path)
 
 
-def _architecture(fields: dict[str, Any]) -> str:
+def class_name(fields: dict[str, Any]) -> str:
     classes = fields.get("architectures")
-    name = str(classes[0]) if classes and isinstance(classes, list) else "not stated"
-    if name not in _ARCHITECTURES:
-        raise UnsupportedError(
-            f"its architecture is {name}, and only Llama, SmolLM2, Qwen2 and Qwen3 are converted"
-        )
-    if fields.get("quantization_config"):
-        raise UnsupportedError("its weights are already quantized for another runtime")
-    if "draft_vocab_size" in fields:
-        raise UnsupportedError("it is an EAGLE draft head")
-    if (activation := fields.get("hidden_act", "silu")) != "silu":
-        raise UnsupportedError(f"it uses the {activation} activation")
-    return _ARCHITECTURES[name]
+    return str(classes[0]) if classes and isinstance(classes, list) else "not stated"

@@ -4,7 +4,14 @@ from pathlib import Path
 
 from paceline.errors import ModelError, ModelNotFoundError
 from paceline.models.conversions import DESCRIPTION_FILE, Conversions
-from paceline.models.convert.config import UnsupportedError, read_config, read_sampling_defaults
+from paceline.models.convert import bert, decoder
+from paceline.models.convert.config import (
+    Config,
+    UnsupportedError,
+    class_name,
+    read_json,
+    read_sampling_defaults,
+)
 from paceline.models.convert.quantizer import quantize_in_subprocess
 from paceline.models.convert.tensors import plan_tensors, weight_files
 from paceline.models.convert.vocabulary import read_vocabulary
@@ -31,11 +38,26 @@ def convert(source: Source, type_name: str | None, *, progress: bool) -> Path:
         ) from error
 
 
-def _convert(source: Source, type_name: str | None, progress: bool) -> Path:
+def _read_config(source: Source) -> Config:
     if "config.json" not in source.files:
         raise UnsupportedError("it has no config.json")
     source.fetch(["config.json"])
-    config = read_config(source.folder)
+    fields = read_json(source.folder / "config.json")
+    if (name := class_name(fields)) not in (*decoder.ARCHITECTURES, *bert.CLASSES):
+        raise UnsupportedError(
+            f"its architecture is {name}, and only Llama, SmolLM2, Qwen2, Qwen3 and BERT "
+            "are converted"
+        )
+    if fields.get("quantization_config"):
+        raise UnsupportedError("its weights are already quantized for another runtime")
+    if name in decoder.ARCHITECTURES:
+        return decoder.read_decoder(source.folder, fields)
+    source.fetch(filter(DESCRIPTION_FILE.fullmatch, source.files))
+    return bert.read_bert(source.folder, fields)
+
+
+def _convert(source: Source, type_name: str | None, progress: bool) -> Path:
+    config = _read_config(source)
     if type_name and type_name not in FILE_TYPES:
         raise ModelNotFoundError(
             f"{source.name} cannot be converted to {type_name}; "
@@ -48,7 +70,9 @@ def _convert(source: Source, type_name: str | None, progress: bool) -> Path:
     weights = weight_files(source)
     source.fetch(weights)
     tensors = plan_tensors([source.folder / name for name in weights], config)
-    default = default_type(sum(tensor.size for tensor in tensors))
+    # Eight bits move a BERT's scores enough to reorder documents, and it is small anyway.
+    is_bert = isinstance(config, bert.BertConfig)
+    default = "F16" if is_bert else default_type(sum(tensor.size for tensor in tensors))
     type_name = type_name or default
     # The quantizer reads the weights at the precision in which they were published.
     float_type = type_name if type_name in FLOAT_TYPES else tensors[0].dtype

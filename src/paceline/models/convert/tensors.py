@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
@@ -25,20 +24,12 @@ _STORED_AS: dict[str, np.dtype[np.generic]] = {
 _SLAB_VALUES = 1 << 20
 
 
-class _Slot(NamedTuple):
-    """A tensor that an architecture has a place for."""
-
-    name: str
-    shape: tuple[int, ...]
-    required: bool = True
-    rotary_head: int = 0  # the head size, if rows must be reordered for libllama's rope
-
-
 @dataclass(frozen=True)
 class Tensor:
     name: str
     stored: LocalTensor
     rotary_head: int
+    is_added: bool
 
     @property
     def dtype(self) -> str:
@@ -90,9 +81,14 @@ def weight_files(source: Source) -> list[str]:
 
 def plan_tensors(files: list[Path], config: Config) -> list[Tensor]:
     """Match the stored tensors with the architecture's, the embedding table first."""
-    stored = {name: tensor for path in files for name, tensor in _read_header(path).items()}
+    stored = {
+        usual: tensor
+        for path in files
+        for name, tensor in _read_header(path).items()
+        if (usual := config.usual_name(name))
+    }
     folder, tensors = files[0].parent, []
-    for name, slot in _slots(config):
+    for name, slot in config.slots():
         if not (tensor := stored.pop(name, None)):
             if slot.required:
                 raise ModelError(f"The weights in {folder} lack the tensor {name}.")
@@ -106,9 +102,8 @@ def plan_tensors(files: list[Path], config: Config) -> list[Tensor]:
             raise UnsupportedError(f"its tensor {name} has the type {tensor.dtype}")
         if tensor.data_range.size != math.prod(slot.shape) * _STORED_AS[tensor.dtype].itemsize:
             raise ModelError(f"The tensor {name} in {folder} has the wrong size for its shape.")
-        tensors.append(Tensor(slot.name, tensor, slot.rotary_head))
-    # Old checkpoints saved the rope frequencies, which libllama computes.
-    if unknown := [name for name in stored if not name.endswith("rotary_emb.inv_freq")]:
+        tensors.append(Tensor(slot.name, tensor, slot.rotary_head, slot.is_added))
+    if unknown := list(stored):
         raise UnsupportedError(f"its tensor {unknown[0]} is no part of {config.architecture}")
     return tensors
 
@@ -122,37 +117,3 @@ def _read_header(path: Path) -> dict[str, LocalTensor]:
     if max(ends, default=0) > path.stat().st_size:
         raise ModelError(f"{path} is truncated; download it again.")
     return tensors
-
-
-def _slots(config: Config) -> Iterator[tuple[str, _Slot]]:
-    """Each tensor's name in transformers, with its place in the GGUF file."""
-    table = (config.vocab_size, config.hidden_size)
-    yield "model.embed_tokens.weight", _Slot("token_embd.weight", table)
-    for layer in range(config.num_hidden_layers):
-        for name, slot in _layer_slots(config):
-            yield f"model.layers.{layer}.{name}", slot._replace(name=f"blk.{layer}.{slot.name}")
-    yield "model.norm.weight", _Slot("output_norm.weight", (config.hidden_size,))
-    # Without a head, libllama reads the embedding table in its place.
-    yield "lm_head.weight", _Slot("output.weight", table, config.tie_word_embeddings is False)
-
-
-def _layer_slots(config: Config) -> Iterator[tuple[str, _Slot]]:
-    hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_size
-    queries, keys = config.num_attention_heads * head, config.kv_heads * head
-    rotary_head = head if config.architecture == "llama" else 0
-    for name, gguf_name, rows, columns, rotary in (
-        ("self_attn.q_proj", "attn_q", queries, hidden, rotary_head),
-        ("self_attn.k_proj", "attn_k", keys, hidden, rotary_head),
-        ("self_attn.v_proj", "attn_v", keys, hidden, 0),
-        ("self_attn.o_proj", "attn_output", hidden, queries, 0),
-        ("mlp.gate_proj", "ffn_gate", inner, hidden, 0),
-        ("mlp.up_proj", "ffn_up", inner, hidden, 0),
-        ("mlp.down_proj", "ffn_down", hidden, inner, 0),
-    ):
-        yield f"{name}.weight", _Slot(f"{gguf_name}.weight", (rows, columns), True, rotary)
-        yield f"{name}.bias", _Slot(f"{gguf_name}.bias", (rows,), False, rotary)
-    yield "input_layernorm.weight", _Slot("attn_norm.weight", (hidden,))
-    yield "post_attention_layernorm.weight", _Slot("ffn_norm.weight", (hidden,))
-    if config.architecture == "qwen3":
-        yield "self_attn.q_norm.weight", _Slot("attn_q_norm.weight", (head,))
-        yield "self_attn.k_norm.weight", _Slot("attn_k_norm.weight", (head,))

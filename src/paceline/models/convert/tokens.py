@@ -45,6 +45,18 @@ def byte_fallback_tokens(tokenizer: dict[str, Any]) -> dict[int, Token]:
     }
 
 
+def wordpiece_tokens(tokenizer: dict[str, Any]) -> dict[int, Token]:
+    """BERT marks the tokens that continue a word, and GGUF those that begin one."""
+    mark = tokenizer["model"].get("continuing_subword_prefix") or "##"
+    return {
+        token_id: Token(
+            text.removeprefix(mark) if text.startswith(mark) else _SENTENCEPIECE_SPACE + text,
+            TokenType.NORMAL,
+        )
+        for text, token_id in tokenizer["model"]["vocab"].items()
+    }
+
+
 def sentencepiece_tokens(folder: Path) -> dict[int, Token]:
     path, model = folder / "tokenizer.model", SentencePieceProcessor()
     try:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gguf import GGUFWriter, SpecialVocab
 
@@ -17,6 +17,7 @@ from paceline.models.convert.tokens import (
     byte_level_tokens,
     padded,
     sentencepiece_tokens,
+    wordpiece_tokens,
 )
 
 # Left without a handler, gguf's remarks on sentence pairs would reach stderr for every Llama 3.
@@ -39,7 +40,8 @@ _ChatTemplate = str | Sequence[Mapping[str, str]]
 
 @dataclass(frozen=True)
 class Vocabulary:
-    pre_tokenizer: str | None  # None for SentencePiece
+    kind: Literal["gpt2", "llama", "bert"]  # byte pairs, SentencePiece or WordPiece
+    pre_tokenizer: str | None  # for byte pairs
     tokens: list[Token]
     merges: list[str]
     special_ids: dict[str, int]  # by role: bos, eos, ...
@@ -47,13 +49,13 @@ class Vocabulary:
     chat_template: _ChatTemplate | None
 
     def write_to(self, writer: GGUFWriter) -> None:
-        writer.add_tokenizer_model("gpt2" if self.pre_tokenizer else "llama")
+        writer.add_tokenizer_model(self.kind)
         writer.add_tokenizer_pre(self.pre_tokenizer or "default")
         writer.add_token_list([token.text for token in self.tokens])
         writer.add_token_types([token.kind for token in self.tokens])
-        if self.pre_tokenizer:
+        if self.kind == "gpt2":
             writer.add_token_merges(self.merges)
-        else:
+        elif self.kind == "llama":
             writer.add_token_scores([token.score for token in self.tokens])
         for role, token_id in self.special_ids.items():
             getattr(writer, f"add_{role}_token_id")(token_id)
@@ -76,6 +78,9 @@ def _read_vocabulary(folder: Path, size: int) -> Vocabulary:
     settings = read_json(folder / "tokenizer_config.json")
     added = {entry["id"]: entry for entry in tokenizer.get("added_tokens") or []}
     listed = {int(key): entry for key, entry in settings.get("added_tokens_decoder", {}).items()}
+
+    if tokenizer and tokenizer["model"].get("type") == "WordPiece":
+        return _wordpiece(tokenizer, added | listed, size)
 
     pre_tokenizer = None
     if (folder / "tokenizer.model").is_file() and not _is_byte_level(tokenizer):
@@ -100,6 +105,7 @@ def _read_vocabulary(folder: Path, size: int) -> Vocabulary:
         n_vocab=size,
     )
     return Vocabulary(
+        "gpt2" if pre_tokenizer else "llama",
         pre_tokenizer,
         padded(tokens, size),
         special.merges,
@@ -107,6 +113,21 @@ def _read_vocabulary(folder: Path, size: int) -> Vocabulary:
         _switches(tokenizer, settings, byte_level=pre_tokenizer is not None),
         _template_files(folder) or special.chat_template,
     )
+
+
+def _wordpiece(tokenizer: dict[str, Any], added: dict[int, Any], size: int) -> Vocabulary:
+    normalizer, ids = tokenizer["normalizer"] or {}, tokenizer["model"]["vocab"]
+    if normalizer.get("type") != "BertNormalizer":
+        raise UnsupportedError("its tokenizer prepares text unlike BERT's")
+    tokens = wordpiece_tokens(tokenizer) | {i: added_token(entry) for i, entry in added.items()}
+    roles = {"bos": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
+    lowercase, strips = normalizer.get("lowercase", True), normalizer.get("strip_accents")
+    switches = {
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strips is None else strips,
+    }
+    special_ids = {role: ids[text] for role, text in roles.items()}
+    return Vocabulary("bert", None, padded(tokens, size), [], special_ids, switches, None)
 
 
 def _steps(tokenizer: dict[str, Any], stage: str, members: str) -> list[dict[str, Any]]:

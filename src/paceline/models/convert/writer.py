@@ -5,7 +5,6 @@ from typing import BinaryIO
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline.models.convert.config import Config, SamplingDefaults
 from paceline.models.convert.tensors import Tensor
@@ -39,20 +38,19 @@ def write_gguf(
     writer.add_file_type(FLOAT_TYPES[float_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_sampling(writer, sampling)
-    _add_dimensions(writer, config)
-    _add_rope(writer, config)
+    config.write_to(writer)
     vocabulary.write_to(writer)
 
     matrix_type = gguf.GGMLQuantizationType[float_type]
-    types = [matrix_type if len(tensor.shape) > 1 else _F32 for tensor in tensors]
+    types = [matrix_type if len(each.shape) > 1 and not each.is_added else _F32 for each in tensors]
     total = 0
     for tensor, kind in zip(tensors, types, strict=True):
         size = tensor.size * gguf.GGML_QUANT_SIZES[kind][1]
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
         total += size
-    divisors = _llama3_rope_divisors(config) if config.rope.rope_type == "llama3" else None
-    if divisors is not None:
-        writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
+    computed = config.computed_tensors()
+    for key, values in computed.items():
+        writer.add_tensor_info(key, values.shape, values.dtype, values.nbytes)
 
     require_space(path.parent, total, f"convert {name}")
     _write_header(writer)
@@ -65,8 +63,8 @@ def write_gguf(
                 file.write(gguf.quantize(slab, kind).data)
                 at(min(total, file.tell() - start))
             _align(file)
-        if divisors is not None:
-            file.write(divisors.data)
+        for values in computed.values():
+            file.write(values.data)
             _align(file)
 
 
@@ -87,51 +85,3 @@ def _add_sampling(writer: gguf.GGUFWriter, sampling: SamplingDefaults) -> None:
     for key, value in sampling.model_dump(exclude_none=True).items():
         add = writer.add_int32 if isinstance(value, int) else writer.add_float32
         add(f"general.sampling.{key}", value)
-
-
-def _add_dimensions(writer: gguf.GGUFWriter, config: Config) -> None:
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-
-
-def _add_rope(writer: gguf.GGUFWriter, config: Config) -> None:
-    rope = config.rope
-    writer.add_rope_dimension_count(config.head_size)
-    writer.add_rope_freq_base(rope.rope_theta)
-    if rope.rope_type in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope.rope_type))
-        writer.add_rope_scaling_factor(rope.factor)
-    if rope.rope_type != "yarn":
-        return
-    writer.add_rope_scaling_orig_ctx_len(config.unscaled_context)
-    for add, value in (
-        (writer.add_rope_scaling_yarn_attn_factor, rope.attention_factor),
-        (writer.add_rope_scaling_yarn_ext_factor, rope.extrapolation_factor),
-        (writer.add_rope_scaling_yarn_beta_fast, rope.beta_fast),
-        (writer.add_rope_scaling_yarn_beta_slow, rope.beta_slow),
-    ):
-        if value is not None:
-            add(value)
-
-
-def _llama3_rope_divisors(config: Config) -> NDArray[np.float32]:
-    """Llama 3 slows the slow rotations by `factor`, keeps the fast ones, and blends in between.
-
-    Each step rounds as torch's float32 does, where x / tensor is x * (1 / tensor).
-    """
-    rope, single = config.rope, np.float32
-    exponents = np.arange(0, config.head_size, 2, dtype=single) / config.head_size
-    frequencies = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(single)
-    wavelengths = 2 * np.pi * (1 / frequencies)
-    turns = config.unscaled_context * (1 / wavelengths)
-    blend = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-    blend = blend.clip(0, 1)
-    return np.asarray(1 / ((1 - blend) / rope.factor + blend), single)

@@ -1,0 +1,147 @@
+"""Opening a projector, and laying out prompts that have images or audio."""
+
+import hashlib
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from paceline.caching.origin import digest
+from paceline.engine.prompt import Cells, Placed
+from paceline.errors import ModelError, PromptError, PromptTooLongError
+from paceline.media.decoding import decode_audio, decode_image
+from paceline.media.medium import Medium
+from paceline.models import resolve_model, resolve_projector
+from paceline.native.arrays import Tokens
+from paceline.native.cells import media_ids
+from paceline.native.context import Context
+from paceline.native.header import ModelFiles, read_headers
+from paceline.native.rehearsal import Part, projector_obstacle
+from paceline.options import LoadOptions
+
+if TYPE_CHECKING:
+    from paceline.native.projector import Piece, Projector
+
+logger = logging.getLogger(__name__)
+
+_UNENCODED_BYTES = 48 << 10  # for a cell, about: 64 by 64 pixels, as floats
+
+
+class _Run(NamedTuple):
+    ids: Tokens
+    piece: "Piece | None"
+
+
+class MediaReader:
+    """Remembers media by their content, so each is decoded and encoded once. Thread-safe."""
+
+    def __init__(self, projector: "Projector", path: Path, context: Context) -> None:
+        self._projector = projector
+        self._options = options = context.options
+        self._pass_tokens = context.pass_tokens
+        with path.open("rb") as file:
+            shaping = digest([file]), options.image_min_tokens, options.image_max_tokens
+        self._origin = repr(shaping).encode()
+        self._known: OrderedDict[bytes, list[_Run]] = OrderedDict()
+        self._lock = threading.Lock()
+        self.modalities = projector.modalities
+
+    def lay_out(self, parts: Iterable[Tokens | Medium], ctx_size: int | None) -> Cells:
+        """It gives up once the prompt is too long, before more media take time and memory."""
+        ids, placed, length = [], [], 0
+        for part in parts:
+            if ctx_size and length >= ctx_size:
+                raise PromptTooLongError(length, ctx_size)
+            for run in self._runs(part) if isinstance(part, Medium) else [_Run(part, None)]:
+                placed += [Placed(length, run.piece)] if run.piece else []
+                ids.append(run.ids)
+                length += len(run.ids)
+        return Cells(np.concatenate(ids), placed)
+
+    def _runs(self, medium: Medium) -> list[_Run]:
+        if medium.kind not in self.modalities:
+            taken = " and ".join(self.modalities).replace("image", "images")
+            raise PromptError(f"This model takes {taken}, but the prompt has {medium.kind} input.")
+        key = self._origin + medium.kind.encode() + hashlib.sha256(medium.data).digest()
+        with self._lock:
+            runs = self._known.get(key)
+        runs = runs or self._split(medium, key)
+        with self._lock:
+            runs = self._known.setdefault(key, runs)
+            self._known.move_to_end(key)
+            excess = sum(map(_bytes, self._known.values())) - (self._options.media_cache_mib << 20)
+            while excess > 0 and self._known:
+                excess -= _bytes(self._known.popitem(last=False)[1])
+        return runs
+
+    def _split(self, medium: Medium, key: bytes) -> list[_Run]:
+        projector, options = self._projector, self._options
+        if medium.kind == "image":
+            parts = projector.split_image(decode_image(medium.data, options.image_max_pixels))
+        else:
+            samples = decode_audio(medium.data, projector.sample_rate, options.audio_max_seconds)
+            parts = projector.split_audio(samples)
+        return [
+            _Run(part, None) if isinstance(part, np.ndarray) else self._run(part, key, index)
+            for index, part in enumerate(parts)
+        ]
+
+    def _run(self, piece: "Piece", key: bytes, index: int) -> _Run:
+        if not piece.is_causal and piece.cells > self._pass_tokens:
+            raise PromptError(
+                f"This model reads an image's {piece.cells} tokens in one pass, but ubatch_size "
+                f"is {self._pass_tokens}; raise it, or lower image_max_tokens."
+            )
+        return _Run(media_ids(b"%d %b" % (index, key), piece.cells, piece.positions), piece)
+
+
+def _bytes(runs: Iterable[_Run]) -> int:
+    pieces = [run.piece for run in runs if run.piece]
+    return sum(p.cells * _UNENCODED_BYTES if p.rows is None else p.rows.nbytes for p in pieces)
+
+
+def find_projector(target: ModelFiles, options: LoadOptions) -> ModelFiles | None:
+    """One that was asked for has to work. One that only lies beside the model may not."""
+    if name := options.mmproj or options.mmproj_url:
+        path = resolve_model(name, hf_token=options.hf_token, offline=options.offline)
+        return _checked(path, target, options)
+    if not options.mmproj_auto or options.shard:
+        return None
+    try:
+        found = resolve_projector(
+            options.source, hf_token=options.hf_token, offline=options.offline
+        )
+        return _checked(found, target, options) if found else None
+    except ModelError as error:
+        logger.warning("The model takes only text. %s", error)
+        return None
+
+
+def _checked(path: Path, target: ModelFiles, options: LoadOptions) -> ModelFiles:
+    files = read_headers([path])
+    if files.architecture != "clip":
+        raise ModelError(f"{path} is not a projector, but a {files.architecture!r:.40} file.")
+    if reason := projector_obstacle(Part(target, options), path):
+        raise ModelError(f"{reason}.")
+    return files
+
+
+def open_projector(files: ModelFiles, context: Context, resources: ExitStack) -> MediaReader:
+    from paceline.native.projector import Projector  # text models start faster without libmtmd
+
+    if context.model.has_encoder or not context.memory.exists:
+        raise ModelError("A model with an encoder cannot have a projector.")
+    projector = Projector(files.paths[0], context.model, context.options)
+    resources.callback(projector.close)
+    logger.info(
+        "%s: %s input, on the %s",
+        files.paths[0].name,
+        " and ".join(projector.modalities) or "no",
+        "gpu" if projector.on_gpu else "cpu",
+    )
+    return MediaReader(projector, files.paths[0], context)

@@ -1,0 +1,67 @@
+"""The runtime of a model that continues a text, a token after another."""
+
+import threading
+from collections.abc import Sequence
+
+from paceline.api.conversations import Conversations
+from paceline.api.loading import Loaded, load
+from paceline.api.runtime import Runtime
+from paceline.caching.cache import PromptCache
+from paceline.caching.disk import DiskTier
+from paceline.caching.origin import Origin
+from paceline.caching.slots import SlotPool
+from paceline.caching.store import Store
+from paceline.drafting.adaptive import AdaptiveController
+from paceline.drafting.controller import FixedController
+from paceline.drafting.protocol import Drafter
+from paceline.drafting.speculator import Speculator
+from paceline.engine.compute_thread import compute_thread
+from paceline.engine.engine import Engine
+from paceline.native.header import ModelFiles
+
+# Copying a conversation for its file holds the engine up, so turns that follow at once go first.
+_PAUSE_SECONDS = 0.5
+
+
+class TextRuntime(Runtime):
+    _pause: threading.Timer | None = None
+
+    def _load(self, files: ModelFiles, drafters: Sequence[Drafter]) -> Loaded:
+        return load(files, self._options, drafters, self._resources)
+
+    def _start_engine(self) -> Engine:
+        loaded, options = self._loaded, self._options
+        context, rollback, disk = loaded.context, loaded.rollback, None
+        if folder := options.prompt_cache_dir:
+            disk = DiskTier(folder, options.prompt_cache_size, Origin.of(context))
+        adaptive = AdaptiveController(
+            lockstep=rollback.is_recurrent,
+            replays=rollback.replays,
+            blocks=[drafter.name for drafter in loaded.drafters if drafter.drafts_blocks],
+        )
+        controller = adaptive if options.spec_adaptive else FixedController()
+        speculator = Speculator(loaded.drafters, controller, self._vocabulary.size)
+        slots = SlotPool(context, rollback, speculator)
+        self._store = Store(context, slots, disk)
+        self._resources.callback(self._store.close)
+        cache = PromptCache(context, slots, self._store)
+        engine = Engine(context, cache, speculator)
+        self._conversations = Conversations(context, cache, engine, self._open)
+        return engine
+
+    @property
+    def conversations(self) -> Conversations:
+        return self._conversations
+
+    def _rest(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        if self._store.unwritten:
+            self._pause = threading.Timer(_PAUSE_SECONDS, compute_thread.post, [self._write])
+            self._pause.daemon = True
+            self._pause.start()
+
+    def _write(self) -> None:
+        if self._engine.is_idle:
+            self._store.write_one()
+            self._rest()

@@ -1,0 +1,1 @@
+"""Embeddings and reranking: from texts to tokens, and from many inputs to few passes."""

@@ -1,0 +1,150 @@
+"""Sharing passes among the inputs of all callers."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+
+from paceline.embedding.inputs import Input
+from paceline.embedding.pooling import pool
+from paceline.engine.compute_thread import compute_thread
+from paceline.errors import ClosedError
+from paceline.native.arrays import Rows
+from paceline.native.embedding import EmbeddingContext, Piece
+
+# Attention's mask grows with the square of a pass, and the CPU gains nothing from a larger one.
+_SHARED_TOKENS = 512
+
+
+class Job:
+    """One caller's inputs. Cancelling `future` drops those that have not had their pass."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self.tokens = sum(len(each.tokens) for each in inputs)
+        self.future: Future[list[Rows]] = Future()
+        self.waiting = deque(inputs)
+        self._results: list[Rows] = []
+        self._size = len(inputs)
+        self._end_if_complete()
+
+    def receive(self, rows: Rows) -> None:
+        self._results.append(rows)
+        self._end_if_complete()
+
+    def fail(self, error: Exception) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def _end_if_complete(self) -> None:
+        if len(self._results) == self._size:
+            with contextlib.suppress(InvalidStateError):
+                self.future.set_result(self._results)
+
+
+class Batcher:
+    """Jobs take turns to add an input to a pass, so a small one does not wait for a large one.
+
+    An input that no pass can hold is read in a context of its own, which `open_context` makes for
+    a number of cells. All but `submit` and the counts belongs to the compute thread.
+    """
+
+    def __init__(
+        self, context: EmbeddingContext, open_context: Callable[[int], EmbeddingContext]
+    ) -> None:
+        self.passes = self.inputs_in_passes = self.tokens = 0
+        self.jobs: set[Job] = set()
+        self._context, self._open_context = context, open_context
+        self._long_context: EmbeddingContext | None = None
+        self._turns: deque[Job] = deque()
+        self._work: Iterator[bool] | None = None
+        self._room = context.pass_tokens
+        if not context.model.on_gpu:
+            self._room = min(self._room, _SHARED_TOKENS)
+
+    def submit(self, inputs: Sequence[Input]) -> Job:
+        job = Job(inputs)
+        self.jobs.add(job)
+        job.future.add_done_callback(lambda _: self.jobs.discard(job))
+        compute_thread.post(lambda: self._add(job))
+        return job
+
+    def fail_all(self, error: Exception) -> None:
+        for job in self.jobs.copy():
+            job.fail(error)
+
+    def close(self) -> None:
+        self.fail_all(ClosedError("The model has been closed."))
+        self._close_long_context()
+
+    def _add(self, job: Job) -> None:
+        self._turns.append(job)
+        if not self._work:
+            self._work = self._run()
+            compute_thread.post(self._step)
+
+    def _step(self) -> None:
+        """Passes queue up behind new jobs, and behind the steps of generation."""
+        if self._work and next(self._work, False):
+            compute_thread.post(self._step)
+        else:
+            self._work = None
+
+    def _run(self) -> Iterator[bool]:
+        """It yields after each pass."""
+        while taken := self._take():
+            jobs, inputs = zip(*taken, strict=True)
+            try:
+                if inputs[0].media or len(inputs[0].tokens) > self._context.pass_tokens:
+                    yield from self._read_in_parts(*taken[0])
+                else:
+                    pieces = [Piece(each.tokens, 0, each.second) for each in inputs]
+                    for job, rows in zip(jobs, self._pass(self._context, pieces), strict=True):
+                        job.receive(pool(self._context.pooling, [rows]))
+            except Exception as error:
+                for job in jobs:
+                    job.fail(error)
+            yield True
+
+    def _take(self) -> list[tuple[Job, Input]]:
+        taken: list[tuple[Job, Input]] = []
+        room = self._room
+        while self._turns and len(taken) < self._context.sequences:
+            job = self._turns[0]
+            if job.future.done() or not job.waiting:
+                self._turns.popleft()
+                continue
+            room -= self._room + 1 if job.waiting[0].media else len(job.waiting[0].tokens)
+            if taken and room < 0:
+                break
+            taken.append((job, job.waiting.popleft()))
+            self._turns.rotate(-1)
+        return taken
+
+    def _read_in_parts(self, job: Job, whole: Input) -> Iterator[bool]:
+        length, passes = len(whole.tokens), list[Rows]()
+        if not self._long_context or self._long_context.cells < length:
+            self._close_long_context()
+            self._long_context = self._open_context(
+                max(1 << (length - 1).bit_length(), self._context.pass_tokens)
+            )
+        context = self._long_context
+        for piece in whole.pieces(context.pass_tokens):
+            passes += self._pass(context, [piece], continues=bool(passes))
+            yield True
+            if job.future.done():
+                return
+        job.receive(pool(context.pooling, passes))
+
+    def _pass(
+        self, context: EmbeddingContext, pieces: Sequence[Piece], *, continues: bool = False
+    ) -> list[Rows]:
+        rows = context.embed(pieces, continues=continues)
+        self.passes += 1
+        self.inputs_in_passes += len(pieces)
+        self.tokens += sum(len(piece.tokens) for piece in pieces)
+        return rows
+
+    def _close_long_context(self) -> None:
+        if self._long_context:
+            self._long_context.close()
+        self._long_context = None

@@ -1,0 +1,59 @@
+"""Choosing the projector (`mmproj` file) that goes with a model of a repository or folder."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from paceline.models import selection
+from paceline.models.request import Request
+from paceline.models.selection import Variant
+from paceline.models.shards import shard_names
+from paceline.models.source import Source
+
+_FALLBACK_TAG, _FALLBACK_BITS = "F16", 16
+
+
+def choose_projector(source: Source, request: Request) -> str | None:
+    """The name of the one nearest to the model: first in the tree, then in bits per weight."""
+    model = _model(source, request)
+    tag = model.tag if model else (request.tag or _FALLBACK_TAG).upper()
+    folders = PurePosixPath(model.shards[0] if model else "model").parents
+
+    def distance(projector: Variant) -> tuple[int, bool, int, bool]:
+        return (
+            folders.index(_path(projector).parent),
+            projector.tag != tag,
+            abs(_bits(projector.tag) - _bits(tag)),
+            projector.tag != _FALLBACK_TAG,
+        )
+
+    offered = [
+        variant
+        for variant in selection.variants(source)
+        if "mmproj" in _path(variant).name.lower() and _path(variant).parent in folders
+    ]
+    return min(offered, key=distance).shards[0] if offered else None
+
+
+def obtain_projector(source: Source, request: Request) -> Path | None:
+    """The chosen projector, fetched as needed."""
+    if not (name := choose_projector(source, request)):
+        return None
+    source.fetch([name])
+    return source.folder / name
+
+
+def _model(source: Source, request: Request) -> Variant | None:
+    """None stands for a model that is converted here."""
+    if request.file:
+        return Variant(shard_names(request.file), size=0)
+    return selection.match(selection.candidates(source, draft=False), request.tag)
+
+
+def _path(variant: Variant) -> PurePosixPath:
+    return PurePosixPath(variant.shards[0])
+
+
+def _bits(tag: str) -> int:
+    # A file that names no type is tagged with its own name, whose digits mean something else.
+    found = re.match(r"(?:UD-)?(?:[IT]?Q|B?FP?|(?:MX|NV)FP)(\d+)", tag)
+    return int(found[1]) if found else _FALLBACK_BITS

@@ -1,0 +1,125 @@
+"""A multimodal projector, which turns images and audio into rows that stand in for tokens."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llama_cpp import mtmd_cpp as mtmd
+from numpy.typing import NDArray
+
+from paceline.errors import GenerationError, ModelError, PromptError
+from paceline.native.arrays import Rows, Tokens
+from paceline.native.batch import MediaRows
+from paceline.native.library import llama
+from paceline.native.log import CapturedLog, capture_log, install_log
+from paceline.native.model import Model
+from paceline.native.params import thread_counts
+from paceline.options import LoadOptions
+
+_MARKER = b"<__media__>"  # libmtmd is given nothing else as text, so nobody can forge it
+
+install_log(mtmd.mtmd_helper_log_set)
+
+
+class Piece:
+    """What is encoded at once: an image, a tile of one, or a stretch of audio."""
+
+    def __init__(self, projector: "Projector", chunk: Any) -> None:
+        self._projector = projector
+        self._chunk = mtmd.mtmd_input_chunk_copy(chunk)
+        self._free_chunk = weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
+        self._free_chunk.atexit = False
+        self.cells: int = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        self.positions: int = mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        self.is_causal = not mtmd.mtmd_decode_use_non_causal(projector.handle, chunk)
+        # Some sections of a position count from the start of the text, and others do not.
+        self._at_zero = self._positions_from(0)
+        self._moves_along = self._positions_from(1) - self._at_zero
+        self.rows: Rows | None = None
+
+    def encode(self) -> None:
+        """On the compute thread. It is done once, and frees the pixels or the spectrum."""
+        if self.rows is not None:
+            return
+        handle = self._projector.handle
+        with CapturedLog() as log:
+            if mtmd.mtmd_encode_chunk(handle, self._chunk):
+                raise GenerationError(f"The projector failed: {log.reason}.")
+        shape = self.cells, self._projector.width
+        self.rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(handle), shape).copy()
+        self._free_chunk()
+
+    def part(self, start: int, cells: slice) -> MediaRows:
+        """For a pass, if the piece begins at the position `start`."""
+        assert self.rows is not None
+        positions = self._at_zero[:, cells] + start * self._moves_along[:, cells]
+        return MediaRows(self.rows[cells], positions, self.is_causal)
+
+    def _positions_from(self, start: int) -> NDArray[np.int32]:
+        image = mtmd.mtmd_input_chunk_get_tokens_image(self._chunk)
+        if not image or not mtmd.mtmd_decode_use_mrope(self._projector.handle):
+            return np.tile(np.arange(start, start + self.cells, dtype=np.int32), (4, 1))
+        places = (mtmd.mtmd_decoder_pos * self.cells)()
+        mtmd.mtmd_helper_image_get_decoder_pos(image, start, places)
+        t, x, y, z = np.frombuffer(memoryview(places), np.int32).reshape(-1, 4).T
+        return np.stack([t, y, x, z])
+
+
+class Projector:
+    """Close it before its model. Any thread may split media into pieces."""
+
+    def __init__(self, path: Path, model: Model, options: LoadOptions) -> None:
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu = self.on_gpu = model.on_gpu and options.mmproj_offload
+        params.n_threads = thread_counts(options)[1]
+        params.print_timings = False
+        params.media_marker = _MARKER
+        params.image_min_tokens = options.image_min_tokens or -1
+        params.image_max_tokens = options.image_max_tokens or -1
+        with capture_log() as log:
+            self.handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
+        if not self.handle:
+            raise ModelError(
+                f"The projector {path} does not fit {model.files.paths[0].name}: {log.reason}."
+            )
+        self.width: int = llama.llama_model_n_embd_inp(model.handle)
+        self.sample_rate: int = mtmd.mtmd_get_audio_sample_rate(self.handle)
+        supports = {"image": mtmd.mtmd_support_vision, "audio": mtmd.mtmd_support_audio}
+        self.modalities = tuple(name for name, ask in supports.items() if ask(self.handle))
+
+    def split_image(self, pixels: NDArray[np.uint8]) -> list[Tokens | Piece]:
+        """Its pieces, and the tokens that the model wants around and between them."""
+        height, width, _ = pixels.shape
+        data = pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        return list(self._split(mtmd.mtmd_bitmap_init(width, height, data)))
+
+    def split_audio(self, samples: NDArray[np.float32]) -> list[Tokens | Piece]:
+        data = samples.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        return list(self._split(mtmd.mtmd_bitmap_init_from_audio(len(samples), data)))
+
+    def _split(self, bitmap: Any) -> Iterator[Tokens | Piece]:
+        with ExitStack() as owned:
+            owned.callback(mtmd.mtmd_bitmap_free, bitmap)
+            owned.callback(mtmd.mtmd_input_chunks_free, chunks := mtmd.mtmd_input_chunks_init())
+            text = mtmd.mtmd_input_text(_MARKER, len(_MARKER), False, True)
+            bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
+            with capture_log() as log:
+                if mtmd.mtmd_tokenize(self.handle, chunks, ctypes.byref(text), bitmaps, 1):
+                    raise PromptError(f"The projector cannot take this input: {log.reason}.")
+            for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+                chunk, count = mtmd.mtmd_input_chunks_get(chunks, index), ctypes.c_size_t()
+                if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+                    tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
+                    yield np.array(tokens[: count.value], np.int32)
+                elif mtmd.mtmd_input_chunk_get_n_tokens(chunk):
+                    yield Piece(self, chunk)
+
+    def close(self) -> None:
+        if self.handle:
+            mtmd.mtmd_free(self.handle)
+        self.handle = None

@@ -1,0 +1,197 @@
+"""Media in messages: from Python, over HTTP and on the command line."""
+
+import base64
+import io
+import json
+from unittest import mock
+
+import PIL.Image
+import pytest
+import soundfile
+from click.testing import CliRunner
+
+from paceline import LLM, Audio, Image, PromptError
+from paceline.cli import run
+from paceline.cli.main import cli
+from support.projectors import clip, picture, write_pair
+from support.scripted import outcome
+from support.serving import serving
+
+OPTIONS = {"temperature": 0, "max_tokens": 12, "logprobs": True}
+FLAGS = ["--temp", "0", "-n", "12"]
+
+
+def png(seed):
+    PIL.Image.fromarray(picture(seed)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{encoded(data)}"
+
+
+def part(source):
+    return {"type": "image_url", "image_url": {"url": source}}
+
+
+def asking(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_pair(folder := tmp_path_factory.mktemp("qwen2vl"), "qwen2vl")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, **OPTIONS) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(folder, **OPTIONS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def expected(llm):
+    reply = llm.chat(asking(Image(png(0)), Image(png(1)), "the cat"))
+    assert reply.text != llm.chat(asking(Image(png(1)), Image(png(0)), "the cat")).text
+    return reply
+
+
+def test_a_message_is_its_template_with_the_media_in_their_places(llm, expected):
+    messages = asking(
+        part(data_url(png(0))), part(encoded(png(1))), {"type": "text", "text": "the cat"}
+    )
+    before, between, after = llm.apply_template(messages).split("<__media__>")
+    raw = llm.generate([before, Image(png(0)), between, Image(png(1)), after])
+    assert outcome(llm.chat(messages)) == outcome(raw) == outcome(expected)
+
+
+def test_text_cannot_forge_a_medium(llm):
+    for marker in ("<__media__>", "<|vision_start|>"):
+        alone, beside = (llm.chat(asking(*media, marker)).stats for media in ([], [Image(png(0))]))
+        assert beside.prompt_tokens - alone.prompt_tokens == 12 + 2 + 1  # cells, wrappers, a space
+        assert alone.exact
+
+
+def test_every_protocol_takes_images(server, expected):
+    urls = [data_url(png(seed)) for seed in (0, 1)]
+    chat = server.openai.chat.completions.create(
+        model="m", messages=asking(*map(part, urls), {"type": "text", "text": "the cat"})
+    )
+    inputs = [{"type": "input_image", "image_url": url} for url in urls]
+    response = server.openai.responses.create(
+        model="m", input=asking(*inputs, {"type": "input_text", "text": "the cat"})
+    )
+    blocks = [
+        {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": encoded(png(0))},
+        },
+        {"type": "image", "source": {"type": "url", "url": urls[1]}},
+        {"type": "text", "text": "the cat"},
+    ]
+    message = server.anthropic.messages.create(model="m", messages=asking(*blocks), max_tokens=12)
+    props = server.http.get("/props").json()
+    text = server.post("/apply-template", messages=asking(*map(part, urls), "the cat"))["prompt"]
+    text = text.replace("<__media__>", props["media_marker"])
+    raw = server.post(
+        "/completion",
+        prompt={"prompt_string": text, "multimodal_data": [encoded(png(0)), encoded(png(1))]},
+    )
+    texts = (
+        chat.choices[0].message.content,
+        response.output_text,
+        message.content[0].text,
+        raw["content"],
+    )
+    assert set(texts) == {expected.text}
+    counted = server.post("/v1/messages/count_tokens", messages=asking(*blocks))["input_tokens"]
+    assert (
+        counted
+        == raw["tokens_evaluated"]
+        == chat.usage.prompt_tokens
+        == expected.stats.prompt_tokens
+    )
+    assert props["modalities"] == {"vision": True, "audio": False, "video": False}
+
+
+def test_the_model_sees_a_tools_picture(server):
+    def reply(seed):
+        image = {"type": "image", "source": {"type": "base64", "data": encoded(png(seed))}}
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look"}]}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+        messages = [{"role": "user", "content": "go"}, call, *asking(result)]
+        return server.post("/v1/messages", messages=messages, max_tokens=30)["content"]
+
+    assert reply(0) == reply(0) != reply(1)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (part(data_url(png(0)[:50])), "damaged"),
+        (part("file:///picture.png"), "--media-path"),
+        (part("http://127.0.0.1:9/picture.png"), "--media-allow-urls"),
+        (part(__file__), "neither base64"),
+        (part(None), "must have the form"),
+        ({"type": "input_audio", "input_audio": {"data": "AAAA"}}, "takes images"),
+        ({"type": "input_video", "input_video": {"data": "AAAA"}}, "video is not supported"),
+    ],
+)
+def test_bad_media_get_400(server, content, reason):
+    response = server.http.post("/v1/chat/completions", json={"messages": asking(content)})
+    assert response.status_code == 400
+    assert reason in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("media", [[encoded(png(0))] * 2, "AAAA", [1], ["AAAA"]])
+def test_multimodal_data_must_fit_its_markers(server, media):
+    prompt = {
+        "prompt_string": server.http.get("/props").json()["media_marker"],
+        "multimodal_data": media,
+    }
+    response = server.http.post("/completion", json={"prompt": prompt})
+    assert response.status_code == 400
+    assert "multimodal_data" in response.json()["error"]["message"]
+
+
+def test_a_text_model_names_the_part_that_it_cannot_take(tiny):
+    with LLM(tiny()) as llm, pytest.raises(PromptError, match=r"content\[1\] is an image.*mmproj"):
+        llm.chat(asking("a", Image(png(0))))
+
+
+def test_audio_over_http_and_on_the_command_line(tmp_path):
+    write_pair(tmp_path, "audio")
+    soundfile.write(path := tmp_path / "tune.flac", clip(), 16_000)
+    with LLM(tmp_path, **OPTIONS) as llm:
+        expected = llm.chat(asking(Audio(path), "a")).text
+    audio = {"type": "input_audio", "input_audio": {"data": "file://tune.flac"}}
+    with serving(tmp_path, media_path=tmp_path, **OPTIONS) as server:
+        result = server.post("/v1/chat/completions", messages=asking(audio, "a"))
+    printed = CliRunner().invoke(
+        cli, ["run", str(tmp_path), "-p", "a", "--audio", str(path), *FLAGS]
+    )
+    assert result["choices"][0]["message"]["content"] == printed.stdout[:-1] == expected
+
+
+def test_images_on_the_command_line_and_in_a_chat(folder, expected, tmp_path):
+    first, second = paths = [tmp_path / f"photo {seed}.png" for seed in (0, 1)]
+    for seed, path in enumerate(paths):
+        path.write_bytes(png(seed))
+    command = ["run", str(folder), *FLAGS, "--image", str(first)]
+    printed = CliRunner().invoke(cli, [*command, "--image", str(second), "-p", "the cat", "--json"])
+    assert json.loads(printed.stdout)["text"] == expected.text
+    with mock.patch.object(run, "_read_prompt", return_value=None):
+        printed = CliRunner().invoke(cli, command, f"/image none\n/image '{second}'\nthe cat\n")
+    assert expected.text in printed.stdout
+    assert "Cannot read the image 'none'" in printed.stderr
