@@ -34,12 +34,12 @@ def test_embeddings_are_those_of_sentence_transformers(minilm):
 
 def test_text_is_split_as_the_model_was_trained(minilm):
     tokenizer = Tokenizer.from_file(hf_hub_download(EMBEDDER, "tokenizer.json"))
-    tokenizer.padding = tokenizer.truncation = None
-    encode = tokenizer.compile().encode
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
 
     @given(st.text("aZé İßΣ.'-\t\n\0\u200b한글हिंदी東ｶﾞ🙂$1", min_size=1, max_size=30))
     def check(text):
-        assert np.array_equal(minilm.embed(text), minilm.embed(encode(text).ids))
+        assert np.array_equal(minilm.embed(text), minilm.embed(tokenizer.encode(text).ids))
 
     check()
 

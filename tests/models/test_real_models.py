@@ -15,7 +15,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_smollm2_is_converted_and_makes_sense():
     path = resolve_model(SMOL)
     assert path.name == "SmolLM2-135M-Instruct-Q8_0.gguf"
-    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json")).compile()
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
     text = f"<|im_start|>user\n{PROSE}<|im_end|>"
     assert stock.tokenize(path, text) == list(tokenizer.encode(text).ids)
     logits = stock.logits(path, stock.tokenize(path, "The capital of France is"))

@@ -1,0 +1,1 @@
+"""Several machines: workers that hold parts of a model, and replicas that share traffic."""

@@ -1,0 +1,1 @@
+"""Tools that measure models, or make files of them."""
