@@ -1,0 +1,44 @@
+"""A model as its makers published it, in a folder or on the hub, before any conversion."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from paceline.errors import ModelError, ModelNotFoundError
+from paceline.models.hub_cache import RepoCache
+from paceline.models.resolve import _folder_source, _is_offline, _not_cached, _parse
+from paceline.models.source import Source
+from paceline.models.storage import explain_os_errors
+from paceline.models.urls import UrlModel
+
+_Result = TypeVar("_Result")
+
+
+def read_original(
+    name: str | os.PathLike[str],
+    read: Callable[[Source], _Result],
+    *,
+    hf_token: str | None,
+    offline: bool,
+    progress: bool = False,
+) -> _Result:
+    """What `read` makes of the files. The hub is asked only if it needs one that is not cached."""
+    place, _quantization = _parse(name)
+    with explain_os_errors(f"get {os.fspath(name)}"):
+        if isinstance(place, RepoCache):
+            for snapshot in place.snapshots():
+                with suppress(ModelNotFoundError):
+                    return read(snapshot)
+            if _is_offline(offline):
+                raise _not_cached(place.repo)
+
+            from paceline.models.hub import latest_revision
+
+            return read(latest_revision(place, hf_token, progress=progress))
+        if isinstance(place, UrlModel) or not place.is_dir():
+            raise ModelError(
+                f"{os.fspath(name)} is a single file; name the Hugging Face folder or repository "
+                "that it was made from, whose adapters fit the GGUF file too."
+            )
+        return read(_folder_source(place))
