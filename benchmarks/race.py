@@ -20,7 +20,7 @@ from benchmarks.sweep import ATTENTION, CONTEXT, DRAFT, TARGET, THREADS, Sweep, 
 from paceline import LLM, Draft, Drafter, Guess
 from paceline.bench.contenders import Contender, Local
 from paceline.bench.prompts import bundled_tasks, parse_tasks
-from paceline.cli.text import decode_text
+from paceline.toolbox.text import decode_text
 
 LONG_PROMPT = 1500  # characters, from which on the peer uses its setting for long prompts
 DEEP_CONTEXT = 17_000  # characters: about 4,000 tokens

@@ -11,9 +11,9 @@ import click
 from paceline.bench.prompts import bundled_tasks, parse_tasks
 from paceline.cli.flags import Command
 from paceline.cli.loading import loads_model, read_load_flags
-from paceline.cli.text import decode_text
 from paceline.native.devices import list_devices
 from paceline.options import LoadOptions
+from paceline.toolbox.text import decode_text
 
 if TYPE_CHECKING:
     from paceline.bench.report import Report

@@ -12,7 +12,7 @@ import click
 from paceline import LLM
 from paceline.cli.flags import Command
 from paceline.cli.loading import loads_model, read_load_flags
-from paceline.cli.text import decode_text
+from paceline.toolbox.text import decode_text
 
 _file = click.option("-f", "--file", help="Read a text from each line; - is standard input.")
 _truncate = click.option("--truncate", is_flag=True, help="Cut texts that are too long.")

@@ -16,9 +16,9 @@ from paceline import LLM, Audio, Image, Message, Reply, Stream, TokenLogprob
 from paceline.cli.display import show
 from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import loads_model, read_load_flags
-from paceline.cli.text import decode_text
 from paceline.errors import PromptError
 from paceline.options import RequestOptions
+from paceline.toolbox.text import decode_text
 
 logger = logging.getLogger(__name__)
 

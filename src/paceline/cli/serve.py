@@ -15,9 +15,9 @@ from paceline.api.kinds import open_runtime
 from paceline.cli import llama_flags
 from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import loads_model, log_also_to, read_load_flags
-from paceline.cli.text import decode_text
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
+from paceline.toolbox.text import decode_text
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Read a prompt file or pipe the same way, whatever editor or shell wrote it."""
+"""Read a text file or pipe the same way, whatever editor or shell wrote it."""
 
 import re
 from contextlib import suppress

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.cli.text import decode_text
 from paceline.errors import PromptError
+from paceline.toolbox.text import decode_text
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 PROMPTS = [
