@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from paceline.cli.flags import FlagSet
-from paceline.native.devices import list_devices
+from paceline.native.devices import Device, list_devices
 from paceline.options import LoadOptions
+from paceline.options.rpc import RpcOptions
 
 _SOURCES = ("model", "hf_repo", "model_url")
 _LEVELS = (
@@ -38,20 +39,22 @@ def loads_model(command: click.Command) -> click.Command:
         click.Option(
             ["--list-devices"],
             is_flag=True,
-            is_eager=True,
             expose_value=False,
             callback=_print_devices,
             help="List the devices that this build can use, and exit.",
         ),
     ]
-    return _load_flags(command)
+    _load_flags(command)
+    rpc = next(param for param in command.params if param.name == "rpc")
+    rpc.is_eager = True  # --list-devices needs it, wherever it stands
+    return command
 
 
 def read_load_flags(
     arguments: Sequence[str], values: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """Start the log. Return the load keywords, and the arguments that follow MODEL."""
-    _start_log(_DEBUG if values["verbose"] else values["verbosity"])
+    start_log(values["verbosity"], verbose=values["verbose"])
     keywords = _load_flags.read(values)
     rest = list(arguments)
     named = {name: values[name] for name in _SOURCES if values[name] is not None}
@@ -77,7 +80,8 @@ class _Formatter(logging.Formatter):
         return f"Warning: {text}" if record.levelno == logging.WARNING else text
 
 
-def _start_log(verbosity: int) -> None:
+def start_log(verbosity: int = _DEFAULT_VERBOSITY, *, verbose: bool = False) -> None:
+    verbosity = _DEBUG if verbose else verbosity
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())
     root = logging.getLogger("paceline")
@@ -95,7 +99,11 @@ def log_also_to(path: str) -> None:
 
 def _print_devices(ctx: click.Context, _param: click.Parameter, is_given: bool) -> None:
     if is_given:
-        for device in list_devices():
-            memory = f"{device.total_bytes >> 20} MiB, {device.free_bytes >> 20} MiB free"
-            click.echo(f"{device.name}: {device.description} ({memory})")
+        for device in list_devices(RpcOptions.parse(FlagSet(RpcOptions).read(ctx.params)).rpc):
+            click.echo(describe_device(device))
         ctx.exit()
+
+
+def describe_device(device: Device) -> str:
+    memory = f"{device.total_bytes >> 20} MiB, {device.free_bytes >> 20} MiB free"
+    return f"{device.name}: {device.description} ({memory})"

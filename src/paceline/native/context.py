@@ -92,6 +92,8 @@ class Context:
     @property
     def inexact_reason(self) -> str | None:
         """Why a token's logits may depend on the rest of its pass, if they may."""
+        if self.model.on_worker:
+            return "an RPC worker computes part of the model"
         if self.model.on_gpu:
             return "a GPU computes part of the model"
         if not self._hook:

@@ -3,11 +3,12 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from paceline.errors import OptionError
 from paceline.native.library import bind
+from paceline.native.rpc import connect
 
 _count = bind("ggml_backend_dev_count", c_size_t)
 _device = bind("ggml_backend_dev_get", c_void_p, c_size_t)
@@ -18,7 +19,7 @@ _memory = bind("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)
 _buffer_type = bind("ggml_backend_dev_buffer_type", c_void_p, c_void_p)
 _buffer_type_name = bind("ggml_backend_buft_name", c_char_p, c_void_p)
 
-_GPU_KINDS = (1, 2)  # discrete, integrated
+_DISCRETE, _INTEGRATED = 1, 2
 _GPU_SIGNS = {"/dev/nvidia0": ("An NVIDIA", "cuda"), "/dev/kfd": ("An AMD", "vulkan")}
 
 
@@ -30,28 +31,38 @@ class Device:
     free_bytes: int
     total_bytes: int
     handle: int = field(repr=False)
+    is_remote: bool = False
 
 
-def list_devices() -> list[Device]:
-    """The CPU, and every GPU that this build can use."""
-    devices = []
-    for handle in map(_device, range(_count())):
-        free, total = c_size_t(), c_size_t()
-        _memory(handle, ctypes.byref(free), ctypes.byref(total))
-        name, description = _name(handle).decode(), _description(handle).decode().strip()
-        is_gpu = _kind(handle) in _GPU_KINDS
-        devices.append(Device(name, description, is_gpu, free.value, total.value, handle))
-    return devices
+def list_devices(rpc: Sequence[str] = ()) -> list[Device]:
+    """The CPU, every GPU that this build can use, and the devices of the workers in `rpc`. Those
+    count as GPUs, and are called RPC0, RPC1 and so on, in that order."""
+    devices = [_describe(handle) for handle in map(_device, range(_count()))]
+    connections = [connect(address) for address in rpc]
+    remote = (handle for connection in connections for handle in connection.devices)
+    # ggml's own numbers run on from one load to the next.
+    return devices + [
+        replace(_describe(handle), name=f"RPC{index}", is_remote=True)
+        for index, handle in enumerate(remote)
+    ]
 
 
-def choose_gpus(names: Sequence[str]) -> list[Device]:
-    """The GPUs that the `device` option names."""
-    gpus = {device.name.lower(): device for device in list_devices() if device.is_gpu}
+def _describe(handle: int) -> Device:
+    free, total = c_size_t(), c_size_t()
+    _memory(handle, ctypes.byref(free), ctypes.byref(total))
+    name, description = _name(handle).decode(), _description(handle).decode().strip()
+    is_gpu = _kind(handle) in (_DISCRETE, _INTEGRATED)
+    return Device(name, description, is_gpu, free.value, total.value, handle)
+
+
+def choose_gpus(names: Sequence[str], rpc: Sequence[str] = ()) -> list[Device]:
+    """The GPUs that the `device` and `rpc` options name, in the order in which they get layers."""
     wanted = [name.lower() for name in names]
-    if wanted in ([], ["gpu"]):
-        return list(gpus.values())
     if wanted in (["none"], ["cpu"]):
         return []
+    gpus = {device.name.lower(): device for device in list_devices(rpc) if device.is_gpu}
+    if wanted in ([], ["gpu"]):
+        return _preferred(list(gpus.values()))
     for name in names:
         if name.lower() not in gpus:
             known = ", ".join(["cpu", *(gpu.name for gpu in gpus.values())])
@@ -59,8 +70,15 @@ def choose_gpus(names: Sequence[str]) -> list[Device]:
     return [gpus[name] for name in dict.fromkeys(wanted)]
 
 
-def find_buffer_type(name: str) -> int:
-    handles = [_buffer_type(device.handle) for device in list_devices()]
+def _preferred(gpus: list[Device]) -> list[Device]:
+    """As libllama chooses. Workers come first, so that logits need not cross the network."""
+    local = [gpu for gpu in gpus if not gpu.is_remote]
+    discrete = [gpu for gpu in local if _kind(gpu.handle) == _DISCRETE]
+    return [gpu for gpu in gpus if gpu.is_remote] + (discrete or local)
+
+
+def find_buffer_type(name: str, rpc: Sequence[str] = ()) -> int:
+    handles = [_buffer_type(device.handle) for device in list_devices(rpc)]
     known: dict[str, int] = {_buffer_type_name(handle).decode(): handle for handle in handles}
     if name not in known:
         raise OptionError(f"There is no buffer type {name!r}; this build has {', '.join(known)}.")

@@ -13,7 +13,7 @@ from paceline.native.header import ModelFiles
 from paceline.native.kernels import Kernels
 from paceline.native.library import bind, llama
 from paceline.native.log import capture_log
-from paceline.native.params import ModelParams, uses_gpu
+from paceline.native.params import ModelParams
 from paceline.native.vocabulary import Vocabulary
 from paceline.options import LoadOptions
 
@@ -73,7 +73,8 @@ class Model:
         self.kernels: Kernels | None = target.kernels if target else None
         if self._owns_kernels:
             self.kernels = Kernels(kernels, coarse=coarse)
-        self.on_gpu = uses_gpu(options)
+        self.on_gpu = bool(self._params.gpus)
+        self.on_worker = any(gpu.is_remote for gpu in self._params.gpus)
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
         self.parameters: int = llama.llama_model_n_params(self.handle)
         self.width: int = llama.llama_model_n_embd(self.handle)
@@ -138,5 +139,6 @@ class Model:
         if self.handle:
             llama.llama_model_free(self.handle)
         self.handle = None
+        self._params.close()
         for file in self.open_files:
             file.close()

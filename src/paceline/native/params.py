@@ -6,9 +6,10 @@ from ctypes import c_char_p, c_float, c_void_p
 from typing import Any
 
 from paceline.errors import OptionError
-from paceline.native.devices import choose_gpus, find_buffer_type
+from paceline.native.devices import Device, choose_gpus, find_buffer_type
 from paceline.native.host import default_threads
 from paceline.native.library import llama
+from paceline.native.rpc import connect
 from paceline.options import LoadOptions
 
 _LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4}
@@ -35,8 +36,14 @@ class _Placement(ctypes.Structure):
     _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
 
 
+def used_gpus(options: LoadOptions) -> list[Device]:
+    """Those that get layers, RPC workers included."""
+    gpus = choose_gpus(options.device, options.rpc)
+    return gpus if options.gpu_layers != 0 else []
+
+
 def uses_gpu(options: LoadOptions) -> bool:
-    return bool(choose_gpus(options.device)) and options.gpu_layers != 0
+    return bool(used_gpus(options))
 
 
 def thread_counts(options: LoadOptions) -> tuple[int, int]:
@@ -46,24 +53,28 @@ def thread_counts(options: LoadOptions) -> tuple[int, int]:
 
 
 class ModelParams:
-    """A `llama_model_params`, and the arrays that it points to."""
+    """A `llama_model_params`, and the arrays and workers that it points to. Close it after its
+    model."""
 
     def __init__(self, options: LoadOptions, *, stock_repacking: bool, simulate: bool) -> None:
+        self._connections = [connect(address) for address in options.rpc]
+        self.gpus = gpus = used_gpus(options)
+        if len(gpus) >= llama.llama_max_devices():
+            raise OptionError(f"ggml cannot use {len(gpus)} devices at once; name fewer in device.")
         self.struct = params = llama.llama_model_default_params()
         # libllama aborts if asked to map a file that it is not to allocate.
         params.load_mode = _LOAD_MODES["none" if simulate else options.weight_loading]
         params.no_alloc = simulate
         params.use_extra_bufts = stock_repacking
         params.check_tensors = options.check_tensors and not simulate
-        params.split_mode = _SPLIT_MODES[options.split_mode if uses_gpu(options) else "layer"]
+        params.split_mode = _SPLIT_MODES[options.split_mode if gpus else "layer"]
         params.main_gpu = options.main_gpu
         layers = options.gpu_layers
         params.n_gpu_layers = -1 if isinstance(layers, str) else max(-1, min(layers, 2**20))
 
-        # Left null, the list is libllama's choice, which prefers discrete GPUs to integrated ones.
-        if options.device not in ((), ("gpu",)) or not uses_gpu(options):
-            handles = [gpu.handle for gpu in choose_gpus(options.device) if uses_gpu(options)]
-            self._devices = (c_void_p * (len(handles) + 1))(*handles)
+        # Left null, the list is libllama's choice, which sees a GPU with two drivers only once.
+        if options.device not in ((), ("gpu",)) or options.rpc or not gpus:
+            self._devices = (c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
             params.devices = ctypes.addressof(self._devices)
         if options.tensor_split:
             if len(options.tensor_split) > (most := llama.llama_max_devices()):
@@ -79,13 +90,20 @@ class ModelParams:
                 _fill_override(entry, key, value)
             params.kv_overrides = self._overrides
 
+    def close(self) -> None:
+        """Leave the workers free for other clients."""
+        self._connections.clear()
+
 
 def _placements(options: LoadOptions) -> list[_Placement]:
     rules = [override.rpartition("=")[::2] for override in options.override_tensor]
     rules += [(_EXPERTS, "CPU")] * options.cpu_moe
     rules += [(rf"blk\.{layer}{_EXPERTS}", "CPU") for layer in range(options.n_cpu_moe)]
     rules += [(rf"blk\.{layer}{_DENSE_FFN}", "CPU") for layer in range(options.n_cpu_ffn)]
-    return [_Placement(os.fsencode(pattern), find_buffer_type(buffer)) for pattern, buffer in rules]
+    return [
+        _Placement(os.fsencode(pattern), find_buffer_type(buffer, options.rpc))
+        for pattern, buffer in rules
+    ]
 
 
 def _fill_override(entry: Any, key: str, value: bool | int | float | str) -> None:

@@ -17,6 +17,7 @@ from paceline.options.adapters import AdapterOptions
 from paceline.options.base import CommaSeparated, Name, Names, SwitchAsWord, option
 from paceline.options.embedding import EmbeddingOptions
 from paceline.options.media import MediaOptions
+from paceline.options.rpc import RpcOptions
 from paceline.options.speculation import (
     DRAFTERS,
     FREE_DRAFTERS,
@@ -57,7 +58,7 @@ def _pairs(value: Any) -> Any:
     return list(value.items()) if isinstance(value, Mapping) else value
 
 
-class LoadOptions(AdapterOptions, EmbeddingOptions, MediaOptions):
+class LoadOptions(AdapterOptions, EmbeddingOptions, MediaOptions, RpcOptions):
     # Where the model comes from
     model: Name | None = option(
         None, "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].", "-m"

@@ -1,0 +1,61 @@
+"""Lending this machine's devices to a model that another machine loads."""
+
+import ipaddress
+import logging
+from collections.abc import Sequence
+from typing import Any, Self
+
+from paceline.folders import cache_folder
+from paceline.native.devices import Device, choose_gpus, list_devices
+from paceline.native.host import default_threads
+from paceline.native.rpc import WorkerError
+from paceline.native.rpc_server import RpcServer
+from paceline.options.rpc import WorkerOptions
+
+logger = logging.getLogger(__name__)
+
+
+class RpcWorker:
+    """A worker for the `rpc` option of a load. It serves in the background until it is closed.
+
+    The keywords are `host`, `port`, `threads`, `device` and `cache`.
+    """
+
+    def __init__(self, **keywords: Any) -> None:
+        options = WorkerOptions.parse(keywords)
+        self.devices = _offered(options.device)
+        self.cache = cache_folder() / "rpc" if options.cache else None
+        try:
+            if self.cache:
+                self.cache.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise WorkerError(f"Cannot keep tensors in {self.cache}: {error.strerror}.") from None
+        threads = options.threads if options.threads > 0 else default_threads()
+        self._server = RpcServer(options.host, options.port, self.devices, threads, self.cache)
+        self.address = f"{self._server.host}:{self._server.port}"
+        is_local = ipaddress.ip_address(self._server.host).is_loopback
+        logger.warning(
+            "The RPC protocol has no authentication or encryption: %s can take over this process.",
+            "any user of this machine" if is_local else f"anyone who can reach {self.address}",
+        )
+
+    def wait(self) -> None:
+        """Until another thread closes it, or Ctrl-C."""
+        self._server.wait()
+
+    def close(self) -> None:
+        self._server.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _offered(names: Sequence[str]) -> list[Device]:
+    cpu = [device for device in list_devices() if device.name == "CPU"]
+    others = [name for name in names if name.lower() != "cpu"]
+    if names and not others:
+        return cpu
+    return choose_gpus(others) + cpu * (len(others) < len(names)) or cpu
