@@ -50,8 +50,9 @@ EXPORT bool paceline_hook_visit(ggml::Tensor* node, bool /*ask*/, Hook* hook) {
     return false;
 }
 
-EXPORT void paceline_host_memory(const void* llama_context, ggml::MemoryUse* use) {
-    *use = ggml::host_memory(llama_context);
+EXPORT void paceline_memory_use(const void* llama_context, const void* device,
+                                ggml::MemoryUse* use) {
+    *use = ggml::memory_use(llama_context, device);
 }
 
 // llama_tokenize throws on text that the vocabulary cannot spell, and ctypes cannot catch that.

@@ -41,6 +41,7 @@ struct {
     bool (*buffer_type_is_host)(BufferType*);
     size_t (*device_count)();
     Device* (*device)(size_t);
+    Device* (*buffer_type_device)(BufferType*);
     int (*device_type)(Device*);
     bool (*device_supports)(Device*, const Tensor*);
     std::map<BufferType*, MemoryUse> (*memory_breakdown)(const void*);
@@ -59,6 +60,7 @@ bool find_functions(SymbolLookup lookup) {
            find(api.buffer_is_host, "ggml_backend_buffer_is_host") &&
            find(api.buffer_usage, "ggml_backend_buffer_get_usage") &&
            find(api.buffer_type_is_host, "ggml_backend_buft_is_host") &&
+           find(api.buffer_type_device, "ggml_backend_buft_get_device") &&
            find(api.device_count, "ggml_backend_dev_count") &&
            find(api.device, "ggml_backend_dev_get") &&
            find(api.device_type, "ggml_backend_dev_type") &&
@@ -136,11 +138,12 @@ bool runs_on_cpu(const Tensor& node) {
     return true;
 }
 
-MemoryUse host_memory(const void* llama_context) {
+MemoryUse memory_use(const void* llama_context, const void* device) {
     MemoryUse total{};
     if (!api.memory_breakdown) return total;
     for (const auto& [type, use] : api.memory_breakdown(llama_context)) {
-        if (!api.buffer_type_is_host(type)) continue;
+        const void* owner = api.buffer_type_is_host(type) ? nullptr : api.buffer_type_device(type);
+        if (owner != device) continue;
         total.model += use.model;
         total.context += use.context;
         total.compute += use.compute;

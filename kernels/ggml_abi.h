@@ -82,7 +82,8 @@ struct MemoryUse {
     size_t model, context, compute;
 };
 
-// The host memory that a llama_context and its model hold, or would hold if they were allocated.
-MemoryUse host_memory(const void* llama_context);
+// What a llama_context and its model hold, or would hold if they were allocated: in a device's own
+// buffers, or without a device in plain host memory.
+MemoryUse memory_use(const void* llama_context, const void* device);
 
 }  // namespace paceline::ggml

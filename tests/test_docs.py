@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 @pytest.mark.parametrize(
-    "page", ["../README", "python", "drafters", "tools", "caches", "embeddings"]
+    "page", ["../README", "python", "drafters", "tools", "caches", "embeddings", "memory"]
 )
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)

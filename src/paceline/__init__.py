@@ -41,6 +41,7 @@ from paceline.models import CachedModel, list_models, pull
 from paceline.native.adapters import Adapter
 from paceline.native.devices import Device, list_devices
 from paceline.sampling.logprobs import TokenLogprob
+from paceline.toolbox.fitting import DeviceMemory, Fit, fit
 
 __version__ = "0.1.0"
 
@@ -60,11 +61,13 @@ __all__ = [
     "ClosedError",
     "DeadEndError",
     "Device",
+    "DeviceMemory",
     "DownloadError",
     "Draft",
     "DraftRequest",
     "Drafter",
     "DrafterError",
+    "Fit",
     "GenerationError",
     "Guess",
     "HiddenStates",
@@ -90,6 +93,7 @@ __all__ = [
     "ToolCall",
     "Verdict",
     "clear_conversations",
+    "fit",
     "list_conversations",
     "list_devices",
     "list_models",

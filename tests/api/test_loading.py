@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from paceline import LLM, ModelError, ModelNotFoundError, OptionError, PromptError, ResourceError
-from paceline.models import fit, split_paths
+from paceline.models import footprint, split_paths
 from paceline.native import devices
 from paceline.native.kernels import kernel_library
 from support.scripted import outcome
@@ -102,7 +102,7 @@ def test_an_unset_context_is_halved_until_it_fits(tiny, monkeypatch):
     path = tiny(context_length=2**20)
     with LLM(path) as llm:
         assert llm.info.ctx_size == 32768
-    monkeypatch.setattr(fit, "available_memory", lambda: 16 << 20)
+    monkeypatch.setattr(footprint, "available_memory", lambda: 16 << 20)
     with LLM(path) as llm:
         assert llm.info.ctx_size in (1024, 2048, 4096, 8192)
 

@@ -78,6 +78,8 @@ def test_a_reply_ends_as_soon_as_its_settled_start_does(dream):
 
 
 def test_lengths(tiny):
+    with LLM(tiny("llada"), ctx_size=8, parallel=16, ignore_eos=True) as llm:
+        assert len(llm.generate(text(3)).token_ids) == 5
     with LLM(tiny("llada"), ctx_size=300, diffusion_steps=1, ignore_eos=True) as llm:
         assert len(llm.generate(text(3)).token_ids) == 256
         assert llm.generate(text(290), context_shift=True).stats.stop_reason == "context"

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from paceline import LLM, DrafterError, ModelError, OptionError
-from paceline.api.lineup import choose_drafters
 from paceline.drafting.speculator import Speculator
 from support.caching import text
 from support.heads import HYBRID, LLAMA, PAIRS, VARIANTS, Pair, counts, recorded_counts
@@ -206,15 +205,6 @@ def test_a_request_may_ask_for_a_longer_block(tiny, name):
     with PAIRS[name].load(tiny, **GREEDY) as llm:
         lengths = [len(drafting(llm.generate(text(9), spec_n_max=n))) for n in (None, 6, 20)]
     assert lengths == [3, 6, 8 if name == "dspark" else 7]
-
-
-@pytest.mark.parametrize("name", ["mtp", "eagle3", "dflash"])
-def test_the_memory_kept_for_a_head_covers_its_cells(tiny, name):
-    with PAIRS[name].load(tiny) as llm:
-        loaded = llm._runtime._loaded
-        files, head = loaded.context.model.files, loaded.drafters[0]._context
-        reserve = choose_drafters(loaded.context.options, files).reserve(files)
-        assert reserve.per_cell * head.cells == head.host_memory().context
 
 
 def test_draft_dflash_names_its_whole_family(tiny):

@@ -158,6 +158,13 @@ def test_images_are_embedded_as_a_prompt_reads_them(tmp_path, kind):
     assert gap == pytest.approx(best[0].logprob - best[1].logprob, abs=1e-3)
 
 
+def test_a_model_that_is_not_causal_refuses_media(tmp_path):
+    keys = {"{arch}.attention.causal": False, "{arch}.pooling_type": 1}
+    write_pair(tmp_path, "gemma3", metadata=keys)
+    with LLM(tmp_path, embedding=True) as llm, pytest.raises(PromptError, match="causal"):
+        llm.embed(Image(PIL.Image.fromarray(picture())))
+
+
 def test_cancelling_and_closing_end_a_call(tiny):
     async def main():
         llm = await AsyncLLM.load(tiny("bert"))

@@ -1,15 +1,27 @@
 """Images and audio in the engine: positions, speculation, batching and the caches."""
 
+import asyncio
 import contextlib
 import functools
 import io
+import threading
 from unittest import mock
 
 import PIL.Image
 import pytest
 import soundfile
 
-from paceline import LLM, Audio, GenerationError, Image, ModelError, PromptError, PromptTooLongError
+from paceline import (
+    LLM,
+    AsyncLLM,
+    Audio,
+    GenerationError,
+    Image,
+    ModelError,
+    PromptError,
+    PromptTooLongError,
+)
+from paceline.media.decoding import decode_image
 from paceline.native import projector
 from paceline.sampling.filters import log_softmax
 from support.caching import GREEDY, held_up, text
@@ -201,12 +213,38 @@ def test_media_that_a_model_cannot_take_are_refused(load, pair):
         assert llm.generate(medium("llava"), **GREEDY).stats.prompt_tokens == 17
 
 
+def test_a_single_sample_of_audio_is_read(load):
+    soundfile.write(file := io.BytesIO(), [0.5], 16_000, format="WAV")
+    with load("audio") as llm:
+        assert llm.generate(Audio(file.getvalue()), **GREEDY).token_ids
+
+
+def test_asyncio_decodes_media_off_its_loop(pair):
+    threads = []
+
+    def decode(*arguments):
+        threads.append(threading.current_thread())
+        return decode_image(*arguments)
+
+    async def main():
+        async with AsyncLLM(pair("llava")[0], mmproj=pair("llava")[1], **GREEDY) as llm:
+            await llm.generate(medium("llava", 0))
+            await llm.chat([{"role": "user", "content": medium("llava", 1)}])
+            await llm.generate_many([medium("llava", 2)])
+
+    with mock.patch("paceline.api.media.decode_image", decode):
+        asyncio.run(main())
+    assert len(threads) == 3
+    assert threading.current_thread() not in threads
+
+
 def test_a_projector_that_does_not_fit_is_refused(pair, tmp_path):
     model, good = pair("llava")
     (tmp_path / "cut.gguf").write_bytes(good.read_bytes()[:-100])
     for path, reason in [
         (write_projector(tmp_path / "wide.gguf", "llava", width=128), "wide.gguf does not fit"),
         (model, "not a projector"),
+        (write_projector(tmp_path / "tiling.gguf", "idefics3"), "tokens that the vocabulary lacks"),
         (tmp_path / "cut.gguf", "truncated"),
     ]:
         with pytest.raises(ModelError, match=reason):

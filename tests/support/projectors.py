@@ -138,6 +138,11 @@ def _gemma3(width):
     return _vision("gemma3", width, {"projector.scale_factor": 2}, shapes, side=2 * SIDE)
 
 
+def _idefics3(width):
+    keys = {"projector.scale_factor": 2, "preproc_image_size": 2 * SIDE}
+    return _vision("idefics3", width, keys, {"mm.model.fc.weight": (width, MERGED)})
+
+
 def _qwen(projector, width, shapes, **options):
     limits = {"image_min_pixels": 4 * CELL_AREA, "image_max_pixels": 24 * CELL_AREA}
     second_frame = {"v.patch_embd.weight.1": (WIDTH, 3, PATCH, PATCH)}
@@ -197,3 +202,4 @@ FAMILIES = {
     "audio": Family("llama", _ultravox),
 }
 KINDS = tuple(FAMILIES)
+FAMILIES["idefics3"] = Family("llama", _idefics3)  # no tiny model has the tokens for its tiles

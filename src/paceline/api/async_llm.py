@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
-from typing import Any, Literal, Self, overload
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Literal, Self, TypeVar, overload
 
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
@@ -17,6 +18,8 @@ from paceline.engine.results import Reply
 from paceline.native.arrays import Rows
 from paceline.native.hidden import Tap
 
+Result = TypeVar("Result")
+
 
 class AsyncLLM(BaseLLM):
     """`LLM` for asyncio. Concurrent calls share passes, and cancelling a task ends its request."""
@@ -28,21 +31,22 @@ class AsyncLLM(BaseLLM):
 
     async def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """Continue a text, or a list of token ids."""
-        async with self._start(prompt, options, streams=False) as stream:
+        async with await self._aside(self._starter(prompt, options, streams=False)) as stream:
             return await stream.result()
 
     def stream(self, prompt: Prompt, **options: Any) -> AsyncStream:
         """As `generate`, a chunk at a time. The request starts at once."""
-        return self._start(prompt, options, streams=True)
+        return self._starter(prompt, options, streams=True)()
 
     async def chat(self, messages: Conversation, **options: Any) -> Reply:
         """Reply to a conversation, written down by the model's chat template."""
-        async with self._start(Messages(messages), options, streams=False) as stream:
+        start = self._starter(Messages(messages), options, streams=False)
+        async with await self._aside(start) as stream:
             return await stream.result()
 
     def stream_chat(self, messages: Conversation, **options: Any) -> AsyncStream:
         """As `chat`, a chunk at a time. The request starts at once."""
-        return self._start(Messages(messages), options, streams=True)
+        return self._starter(Messages(messages), options, streams=True)()
 
     @overload
     async def generate_many(
@@ -182,13 +186,27 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _start(
+    def _starter(
         self, prompt: Prompt | Messages, keywords: dict[str, Any], *, streams: bool
-    ) -> AsyncStream:
+    ) -> Callable[[], AsyncStream]:
         events: asyncio.Queue[Event] = asyncio.Queue()
-        options = self._runtime.options(keywords)
-        request = self._runtime.submit(prompt, options, deliver_to(events), streams=streams)
-        return AsyncStream(self, self._runtime, request, events)
+        options, deliver = self._runtime.options(keywords), deliver_to(events)
+
+        def start() -> AsyncStream:
+            request = self._runtime.submit(prompt, options, deliver, streams=streams)
+            return AsyncStream(self, self._runtime, request, events)
+
+        return start
+
+    async def _aside(self, start: Callable[[], Result]) -> Result:
+        """Media take long to fetch and decode, so a model that has them starts on a thread."""
+        if not self._runtime.chat.media:
+            return start()
+        starting = asyncio.ensure_future(asyncio.to_thread(start))
+        try:
+            return await asyncio.shield(starting)
+        finally:
+            await asyncio.wait([starting])  # what has been started can then be cancelled
 
     async def _many(
         self,
@@ -205,7 +223,7 @@ class AsyncLLM(BaseLLM):
         ) as batch:
             with batch.reading():
                 async for item in _each(items):
-                    batch.add(item)
+                    await self._aside(partial(batch.add, item))
                     if batch.is_full:
                         batch.receive(await outcomes.get())
             while batch.in_flight:

@@ -1,12 +1,14 @@
 """The runtime of a model that unmasks a reply."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 
 from paceline.api.embedder import Embedder
 from paceline.api.intake import Messages, Prompt
 from paceline.api.loading import Loaded, refuse_drafters
-from paceline.api.opening import check_room, open_weights
+from paceline.api.opening import open_weights, warmed_up
 from paceline.api.runtime import Runtime
 from paceline.caching.rollback import Rollback
 from paceline.diffusion.engine import DiffusionEngine
@@ -15,46 +17,63 @@ from paceline.diffusion.proposals import Proposer
 from paceline.diffusion.schedules import choose_schedule
 from paceline.diffusion.unmasking import Masking
 from paceline.drafting.protocol import Drafter
-from paceline.engine.compute_thread import compute_thread
 from paceline.engine.request import Listener, Request
 from paceline.errors import ModelError, OptionError
+from paceline.models.fit import settle
+from paceline.models.footprint import Footprint, measure
+from paceline.models.simulation import Simulation
 from paceline.native.diffusion import DiffusionContext
 from paceline.native.header import ModelFiles
 from paceline.native.model import Model
-from paceline.options import RequestOptions
+from paceline.native.rehearsal import rehearse
+from paceline.options import LoadOptions, RequestOptions
 from paceline.sampling.feedback import Feedback, feedback_for
 
 # Every pass reads the prompt and all the masks, so lengths that nobody asked for are short.
 _CONTEXT, _REPLY = 2048, 256
 
 
+class _Simulation(Simulation):
+    is_resizable = True
+
+    @property
+    def wanted_cells(self) -> int:
+        size = self.options.ctx_size or max(_CONTEXT, self.options.ubatch_size)
+        return min(size, self.model.training_context or size)
+
+    def _measure(self, cells: int) -> Footprint:
+        with closing(_context(self.model, self.options, cells)) as context:
+            return measure(context)
+
+
+def _context(model: Model, options: LoadOptions, size: int) -> DiffusionContext:
+    one_pass = {"batch_size": size, "ubatch_size": size, "parallel": min(options.slots, size)}
+    return DiffusionContext(model, options.model_copy(update=one_pass), size, size)
+
+
 class DiffusionRuntime(Runtime):
     _sampler = Proposer
+
+    @staticmethod
+    def simulator(files: ModelFiles, options: LoadOptions) -> Callable[[LoadOptions], Simulation]:
+        rehearse(files, options)
+        return partial(_Simulation, files)
 
     def _load(self, files: ModelFiles, drafters: Sequence[Drafter]) -> Loaded:
         options, self._family = self._options, FAMILIES[files.architecture]
         refuse_drafters("A diffusion model", options, drafters)
         if options.mmproj or options.mmproj_url or options.serves_embeddings:
             raise OptionError("A diffusion model can have no projector, and cannot embed.")
-        model = open_weights(files, options, self._resources)
-        size = options.ctx_size or max(_CONTEXT, options.ubatch_size)
-        size = min(size, model.training_context or size)
-        one_pass = options.model_copy(update={"batch_size": size, "ubatch_size": size})
-
-        def make_context(model: Model) -> DiffusionContext:
-            return DiffusionContext(model, one_pass, size, size)
-
-        check_room(model, one_pass, make_context, "lower ctx_size")
-        self._context = context = make_context(model)
-        self._resources.callback(context.close)
+        plan = settle(self.simulator(files, options), options)
+        model, size = open_weights(plan, self._resources), plan.cells
+        self._context = context = _context(model, plan.simulation.options, size)
+        warmed_up(context, self._resources)
         if context.mask_token is None:
             raise ModelError(f"{files.paths[0]} is a diffusion model, but has no mask token.")
         shifts = context.shifts_logits
         self._masking = Masking(
             context.mask_token, self._family.shifts_logits if shifts is None else shifts
         )
-        if options.warmup:
-            compute_thread.call(context.warm_up)
         return Loaded(context, Rollback(context), size, (), 0)
 
     def _start_engine(self) -> DiffusionEngine:

@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 from typing import Any
 
-from paceline.api.opening import open_model
+from paceline.api.opening import warmed_up
 from paceline.caching.rollback import choose_rollback
 from paceline.drafting.protocol import Drafter
 from paceline.drafting.reader import Reader
@@ -12,10 +12,10 @@ from paceline.drafting.simple import DraftModel, shares_vocabulary
 from paceline.drafting.translation.drafter import TranslatingModel
 from paceline.engine.compute_thread import compute_thread
 from paceline.errors import DrafterError
-from paceline.models.fit import Reserve
+from paceline.models.simulation import choose_kernels
 from paceline.native.context import Context
 from paceline.native.header import ModelFiles
-from paceline.native.rehearsal import rehearse
+from paceline.native.model import Model
 from paceline.options import LoadOptions
 from paceline.options.adapters import AdapterOptions
 from paceline.options.speculation import MAX_DRAFT_TOKENS
@@ -54,20 +54,29 @@ def draft_options(options: LoadOptions, *, keeps_rope: bool = False) -> LoadOpti
     return options.model_copy(update=defaults | {k: v for k, v in given.items() if v is not None})
 
 
+def draft_model_options(options: LoadOptions, ctx_size: int) -> LoadOptions:
+    """`ctx_size` is that of a request."""
+    window = min(options.spec_draft_ctx_size, max(ctx_size + MAX_DRAFT_TOKENS, 256))
+    return draft_options(options).model_copy(update={"ctx_size": window * options.slots})
+
+
+def is_coarse(files: ModelFiles, target: Model, options: LoadOptions) -> bool:
+    """Rounding adds little to a much smaller model's errors. Fixed chains stay llama.cpp's."""
+    parameters = sum(tensor.elements for tensor in files.tensors)
+    return options.spec_adaptive and 2 * parameters < target.parameters
+
+
 def open_draft_model(
     files: ModelFiles, target: Context, ctx_size: int, resources: ExitStack
 ) -> Drafter | None:
-    options = target.options
-    window = min(options.spec_draft_ctx_size, max(ctx_size + MAX_DRAFT_TOKENS, 256))
-    own_options = draft_options(options).model_copy(update={"ctx_size": window * target.sequences})
-    # Rounding adds little to a much smaller model's errors. Fixed chains stay llama.cpp's.
-    parameters = sum(tensor.elements for tensor in files.tensors)
-    coarse = options.spec_adaptive and 2 * parameters < target.model.parameters
-    rehearse(files, own_options)
+    """The files must have been rehearsed."""
+    options = draft_model_options(target.options, ctx_size)
+    cells, coarse = options.ctx_size or 0, is_coarse(files, target.model, options)
+    window = cells // options.slots
     with ExitStack() as own:
-        context, _ = open_model(
-            files, own_options, 2 * target.sequences, Reserve(), own, coarse=coarse
-        )
+        model = Model(files, options, choose_kernels(files, options), coarse=coarse)
+        own.callback(model.close)
+        context = warmed_up(Context(model, options, cells, 2 * options.slots), own)
         if context.model.has_encoder or target.model.has_encoder:
             raise DrafterError("An encoder-decoder model cannot have or be a draft model.")
         ours, theirs = target.model.vocabulary, context.model.vocabulary

@@ -4,7 +4,7 @@ import asyncio
 import numbers
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -12,15 +12,15 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from paceline.api.loading import Loaded
-from paceline.api.opening import check_room
 from paceline.api.prompts import Prompt, Prompts, has_media
 from paceline.embedding.batcher import Batcher, Job
 from paceline.embedding.framing import Framing
 from paceline.embedding.inputs import Input
 from paceline.embedding.pooling import normalize
 from paceline.embedding.ranking import Ranked, rank
-from paceline.errors import GenerationError, OptionError, PromptError
+from paceline.errors import GenerationError, OptionError, PromptError, ResourceError
 from paceline.media.medium import Medium
+from paceline.models.footprint import Footprint, measure, overfull, room_for
 from paceline.native.arrays import Rows
 from paceline.native.embedding import EmbeddingContext, check_classifier, choose_pooling
 from paceline.native.model import Model
@@ -54,13 +54,25 @@ class Pending(Generic[Result]):
             self.job.future.cancel()
 
 
-def open_context(model: Model, options: LoadOptions, cells: int) -> EmbeddingContext:
-    """Every context that embeds is made here, once it is known to work and to fit."""
-    options = options.model_copy(update={"pooling": choose_pooling(model, options)})
-    rehearse(model.files, options, embeds=True)
-    make_context = partial(EmbeddingContext, options=options, cells=cells)
-    check_room(model, options, make_context, "shorten the input or lower ubatch_size")
-    return make_context(model)
+def simulate_context(simulated: Model, options: LoadOptions, cells: int) -> Footprint:
+    """It raises unless such a context is known to work."""
+    pooled = options.model_copy(update={"pooling": choose_pooling(simulated, options)})
+    rehearse(simulated.files, pooled, embeds=True)
+    with closing(EmbeddingContext(simulated, options, cells)) as context:
+        return measure(context)
+
+
+def _open_context(model: Model, options: LoadOptions, cells: int) -> EmbeddingContext:
+    """For a model that has one already."""
+    with closing(Model(model.files, options, model.kernels_name, simulate=True)) as simulated:
+        footprint = simulate_context(simulated, options, cells)
+    more = {name: usage._replace(weights=0, mapped=0) for name, usage in footprint.items()}
+    if options.fit == "on" and (full := overfull(more, room_for(options))):
+        raise ResourceError(
+            f"There is not enough of {full[0]}'s memory to embed {cells:,} tokens; shorten the "
+            "input, or lower ubatch_size."
+        )
+    return EmbeddingContext(model, options, cells)
 
 
 class Embedder:
@@ -150,7 +162,10 @@ class Embedder:
         parts = [given] if isinstance(given, Medium) else given
         if not has_media(parts):
             return self._framing.single(given, name, keep)
-        return self._framing.with_media(self._prompts.of_parts(parts), name)
+        cells = self._prompts.of_parts(parts)
+        if not self._is_causal:  # a medium has passes of its own, which earlier text cannot see
+            raise PromptError(f"{name} has media, which only a causal model can embed.")
+        return self._framing.with_media(cells, name)
 
     def _keep(self, truncate: Any) -> int | None:
         if isinstance(truncate, bool):
@@ -160,11 +175,12 @@ class Embedder:
     def _start(self) -> Batcher:
         with self._starting:
             if not self.batcher:
-                another = partial(open_context, self._model, self._options)
+                another = partial(_open_context, self._model, self._options)
                 context = self._loaded.context
                 if not isinstance(context, EmbeddingContext):
                     context = another(min(self._options.step_tokens, self._loaded.ctx_size))
                     self._resources.callback(context.close)
+                self._is_causal = context.is_causal
                 self._framing = Framing(self._model, *self._longest_input(context))
                 self.batcher = Batcher(context, another)
                 self._resources.callback(self.batcher.close)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from paceline.drafting.protocol import Drafter
 from paceline.errors import DrafterError, OptionError
 from paceline.models import resolve_model, split_paths
-from paceline.models.fit import Reserve
 from paceline.native.header import ModelFiles, read_headers
 from paceline.options import LoadOptions
 from paceline.options.speculation import DFLASH_FAMILY, FREE_DRAFTERS, meant_by
@@ -29,20 +28,6 @@ class Lineup(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [*self.free, *self.files]
-
-    def reserve(self, target: ModelFiles) -> Reserve:
-        """An estimate, since a head can be simulated only once its target is loaded."""
-        fixed = per_cell = 0
-        for name, files in self.files.items():
-            tensors = files.tensors
-            if files is target:
-                layers = tuple(t.name.split("nextn.")[0] for t in tensors if ".nextn." in t.name)
-                tensors = tuple(tensor for tensor in tensors if tensor.name.startswith(layers))
-            fixed += 2 * sum(tensor.bytes for tensor in tensors)
-            if name != "draft-simple":  # a head has a cell of halves for each of the target's
-                cached = (t for t in tensors if t.name.endswith(("attn_k.weight", "attn_v.weight")))
-                per_cell += 2 * sum(tensor.elements // tensor.columns for tensor in cached)
-        return Reserve(fixed, per_cell)
 
 
 def choose_drafters(options: LoadOptions, target: ModelFiles) -> Lineup:

@@ -17,10 +17,12 @@ from paceline.errors import ModelError, PromptError, PromptTooLongError
 from paceline.media.decoding import decode_audio, decode_image
 from paceline.media.medium import Medium
 from paceline.models import resolve_model, resolve_projector
+from paceline.models.footprint import HOST, Footprint, Usage
 from paceline.native.arrays import Tokens
 from paceline.native.cells import media_ids
 from paceline.native.context import Context
 from paceline.native.header import ModelFiles, read_headers
+from paceline.native.params import used_gpus
 from paceline.native.rehearsal import Part, projector_obstacle
 from paceline.options import LoadOptions
 
@@ -129,6 +131,15 @@ def _checked(path: Path, target: ModelFiles, options: LoadOptions) -> ModelFiles
     if reason := projector_obstacle(Part(target, options), path):
         raise ModelError(f"{reason}.")
     return files
+
+
+def projector_footprint(files: ModelFiles | None, options: LoadOptions) -> Footprint:
+    """libmtmd cannot be simulated. It takes its weights, and about as much again to compute in."""
+    if not files:
+        return {}
+    gpus = used_gpus(options) if options.mmproj_offload else []
+    usage = Usage(weights=files.weight_bytes, compute=files.weight_bytes)
+    return {gpus[0].name if gpus else HOST: usage}
 
 
 def open_projector(files: ModelFiles, context: Context, resources: ExitStack) -> MediaReader:

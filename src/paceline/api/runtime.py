@@ -4,7 +4,7 @@ import atexit
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -22,6 +22,7 @@ from paceline.engine.compute_thread import compute_thread
 from paceline.engine.request import Listener, Request
 from paceline.engine.results import Metrics
 from paceline.errors import CacheError, ClosedError
+from paceline.models.simulation import Simulation
 from paceline.native.arrays import Rows, Tokens
 from paceline.native.header import ModelFiles
 from paceline.native.hidden import Tap
@@ -92,6 +93,11 @@ class Runtime(ABC):
         self.cancellations = 0
         atexit.register(self.close)
         logger.info("%s", self.info)
+
+    @staticmethod
+    @abstractmethod
+    def simulator(files: ModelFiles, options: LoadOptions) -> Callable[[LoadOptions], Simulation]:
+        """Makes a simulation of the load, for these options or another placement."""
 
     @abstractmethod
     def _load(self, files: ModelFiles, drafters: Sequence[Drafter]) -> Loaded:

@@ -1,8 +1,9 @@
 """The runtime of a model that continues a text, a token after another."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from paceline.api.blueprint import Blueprint
 from paceline.api.conversations import Conversations
 from paceline.api.loading import Loaded, load
 from paceline.api.runtime import Runtime
@@ -17,7 +18,9 @@ from paceline.drafting.protocol import Drafter
 from paceline.drafting.speculator import Speculator
 from paceline.engine.compute_thread import compute_thread
 from paceline.engine.engine import Engine
+from paceline.models.simulation import Simulation
 from paceline.native.header import ModelFiles
+from paceline.options import LoadOptions
 
 # Copying a conversation for its file holds the engine up, so turns that follow at once go first.
 _PAUSE_SECONDS = 0.5
@@ -25,6 +28,10 @@ _PAUSE_SECONDS = 0.5
 
 class TextRuntime(Runtime):
     _pause: threading.Timer | None = None
+
+    @staticmethod
+    def simulator(files: ModelFiles, options: LoadOptions) -> Callable[[LoadOptions], Simulation]:
+        return Blueprint.of(files, options).simulate
 
     def _load(self, files: ModelFiles, drafters: Sequence[Drafter]) -> Loaded:
         return load(files, self._options, drafters, self._resources)

@@ -109,7 +109,7 @@ def _measure(
     multiply_rate = statistics.median(multiplies)
 
     work = _work_of(model)
-    cache_bytes = contexts[0].host_memory().context * depth / contexts[0].cells
+    cache_bytes = contexts[0].memory_use().context * depth / contexts[0].cells
     passes = []
     for size, rows in times.items():
         table = np.array(rows)

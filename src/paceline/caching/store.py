@@ -12,11 +12,18 @@ from paceline.caching.slots import SlotPool
 from paceline.errors import CacheError
 from paceline.native.context import Context
 from paceline.native.host import available_memory
+from paceline.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
 _LARGEST_DEFAULT = 8 << 30
 _MOST_IN_RAM = 256  # every new request looks at all of them
+
+
+def ram_budget(options: LoadOptions, available: int) -> float:
+    if not (mib := options.cache_ram):
+        return min(_LARGEST_DEFAULT, available // 4)
+    return math.inf if mib < 0 else mib << 20
 
 
 class Store:
@@ -27,10 +34,8 @@ class Store:
         self._slots = slots
         self.disk = disk
         self._ram: list[Saved] = []  # the least recently used first
-        mib = context.options.cache_ram
-        self._has_ram = mib != 0
-        default = min(_LARGEST_DEFAULT, available_memory() // 4)
-        self._budget = default if not mib else math.inf if mib < 0 else mib << 20
+        self._has_ram = context.options.cache_ram != 0
+        self._budget = ram_budget(context.options, available_memory())
 
     def conversations(self) -> list[Conversation]:
         return [*reversed(self._ram), *(self.disk.conversations() if self.disk else ())]

@@ -11,6 +11,7 @@ import paceline
 from paceline.cli.bench import bench
 from paceline.cli.cache import cache
 from paceline.cli.embed import embed, rerank
+from paceline.cli.fit import fit
 from paceline.cli.models import models
 from paceline.cli.pull import pull
 from paceline.cli.run import run
@@ -23,7 +24,7 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 @click.group(
-    commands=[run, serve, embed, rerank, pull, models, cache, bench],
+    commands=[run, serve, embed, rerank, pull, models, cache, bench, fit],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(paceline.__version__, prog_name="paceline")

@@ -1,155 +1,154 @@
-"""Choosing kernels and a context size that the machine has room for, before loading."""
+"""Settling what the options leave open, so that a load fits the machine."""
 
+import bisect
 import logging
-from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from paceline.errors import ModelError, OptionError, ResourceError
-from paceline.native.context import Context, MemoryUse
-from paceline.native.header import ModelFiles
-from paceline.native.host import available_memory
-from paceline.native.kernels import kernel_library
-from paceline.native.model import Model
-from paceline.native.params import uses_gpu
+from paceline.errors import ResourceError
+from paceline.models.footprint import HOST, Footprint, overfull, room_for
+from paceline.models.simulation import Simulation
+from paceline.models.storage import format_size
+from paceline.native.params import used_gpus
 from paceline.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT = 32_768
-_SMALLEST_CONTEXT = 256
-_HOPELESS = 4  # times the room; extrapolating overstates, since not all memory grows with the cells
-_USABLE_SHARE = 0.9  # of available memory; the rest is for Python and everybody else
+_CELL_UNIT = 256  # libllama rounds a context up to it
 
 
-class NoMemoryError(ModelError):
-    """The model remembers nothing between passes."""
-
-    def __init__(self, files: ModelFiles) -> None:
-        super().__init__(files)
-        self.files = files
-
-    def __str__(self) -> str:
-        return (
-            f"{self.files.paths[0]} is an embedding or diffusion model "
-            f"({self.files.architecture}), which cannot continue a text."
-        )
-
-
-@dataclass(frozen=True)
-class Fit:
-    kernels: str
+class Plan(NamedTuple):
+    simulation: Simulation
+    """Closed with its fitter; `options` and `kernels` stay."""
     cells: int
+    footprint: Footprint
+    room: Mapping[str, int]
 
+    @property
+    def fits(self) -> bool:
+        return not overfull(self.footprint, self.room)
 
-class Reserve(NamedTuple):
-    """Bytes to keep free for drafters: in all, and for each cell of the target's context."""
-
-    fixed: int = 0
-    per_cell: int = 0
-
-
-def usable_memory() -> int:
-    return int(available_memory() * _USABLE_SHARE)
-
-
-def fit(
-    files: ModelFiles,
-    options: LoadOptions,
-    outputs: int,
-    reserve: Reserve = Reserve(),  # noqa: B008
-    snapshots: int = 0,
-) -> Fit:
-    """Settle what the options leave open."""
-    room = usable_memory() - reserve.fixed
-    kernels = choose_kernels(files, options, room)
-    with closing(Model(files, options, kernels, simulate=True)) as model:
-
-        def shortfall(cells: int) -> int:
-            """Bytes missing. Even a simulated context takes some memory for each cell, so a huge
-            one is approached in stages."""
-            trial = min(cells, 4 * DEFAULT_CONTEXT)
-            while True:
-                use = _simulate(model, options, trial, outputs, snapshots)
-                needed = (use.context + use.compute) * cells // trial + reserve.per_cell * cells
-                needed += _unswappable_weights(use, files, options, kernels, room)
-                if trial == cells or use.context * cells // trial > _HOPELESS * room:
-                    return needed - room
-                trial = min(cells, trial * 4)
-
-        cells = _asked_cells(model, options)
-        if cells is None:
-            cells = min(model.training_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-            while (missing := shortfall(cells)) > 0 and cells // 2 >= _SMALLEST_CONTEXT:
-                cells //= 2
-        else:
-            missing = shortfall(cells)
-    if missing > 0:
-        raise ResourceError(
-            f"{files.paths[0].name} with a context of {cells:,} tokens needs "
-            f"{(room + missing) / 2**30:,.1f} GiB of memory, but {max(room, 0) / 2**30:,.1f} GiB "
-            "is available; lower ctx_size or choose a smaller quantization."
+    @property
+    def problem(self) -> str | None:
+        """With advice."""
+        if self.fits:
+            return None
+        name = overfull(self.footprint, self.room)[0]
+        usage, where = self.footprint[name], "memory" if name == HOST else f"{name}'s memory"
+        advice = ["lower ctx_size", "set cache_type_k and cache_type_v to q8_0"]
+        advice = advice if usage.needed - usage.context <= self.room[name] else []
+        advice += ["lower gpu_layers"] * (name != HOST)
+        advice += ["do without the drafter"] * bool(self.simulation.draft_options)
+        advice += ["lower ubatch_size"] * (usage.compute > usage.needed / 4)
+        return (
+            f"{self.simulation.model.files.paths[0].name} with a context of {self.cells:,} tokens "
+            f"needs {format_size(usage.needed)} of {where}, but {format_size(self.room[name])} is "
+            f"available; {''.join(f'{each}, ' for each in advice)}{'or ' * bool(advice)}choose a "
+            "smaller quantization."
         )
-    return Fit(kernels, cells)
 
-
-def _asked_cells(model: Model, options: LoadOptions) -> int | None:
-    if options.ctx_size is not None:
-        return options.ctx_size or model.training_context or None
-    if options.kv_unified_per_slot:
-        return options.kv_unified_per_slot * options.slots
-    return None
-
-
-def _simulate(
-    model: Model, options: LoadOptions, cells: int, outputs: int, snapshots: int
-) -> MemoryUse:
-    with closing(Context(model, options, cells, outputs, snapshots)) as context:
-        if not context.can_generate:
-            raise NoMemoryError(model.files)
-        return context.host_memory()
-
-
-def _unswappable_weights(
-    use: MemoryUse, files: ModelFiles, options: LoadOptions, kernels: str, room: int
-) -> int:
-    """Weights that have to stay in memory. Mapped ones can be read from the file again."""
-    is_copied = options.weight_loading not in ("auto", "mmap")
-    panels = 0 if kernels == "stock" else min(_packable_bytes(files), use.model)
-    # Stock repacking copies too, but a model larger than memory can only be a mapped one.
-    is_repacked = kernels == "stock" and options.repack and use.model < room // 2
-    return panels + use.model * (is_copied or is_repacked)
-
-
-def _packable_bytes(files: ModelFiles) -> int:
-    has_product = kernel_library().has_product
-    return sum(tensor.bytes for tensor in files.tensors if has_product(tensor.ggml_type))
-
-
-def choose_kernels(files: ModelFiles, options: LoadOptions, room: int) -> str:
-    if options.kernels == "stock" or not options.repack:
-        return "stock"
-    library = kernel_library()
-    if library.mismatch:
-        logger.warning("Using the stock kernels: Paceline's cannot run, as %s.", library.mismatch)
-        return "stock"
-    available = library.instruction_sets
-    if options.kernels != "auto":
-        if options.kernels not in available:
-            raise OptionError(
-                f"This CPU cannot run the {options.kernels} kernels; it has {', '.join(available)}."
-            )
-        return options.kernels
-
-    panels = _packable_bytes(files)
-    copied = files.weight_bytes * (options.weight_loading not in ("auto", "mmap"))
-    if uses_gpu(options) or 2 * panels < files.weight_bytes:
-        return "stock"
-    if panels + copied > room * _USABLE_SHARE:
-        logger.warning("Using the stock kernels: repacked weights would not fit in memory.")
-        return "stock"
-    if available[0] == "portable":
-        logger.warning(
-            "This CPU has only the portable kernels; kernels=stock is faster but inexact."
+    @property
+    def warning(self) -> str | None:
+        host = self.footprint[HOST]
+        if not self.fits or host.needed + host.mapped <= self.room[HOST]:
+            return None
+        return (
+            f"The weights ({format_size(host.weights)}) do not all fit in memory, so they will be "
+            "read from the disk again and again, which is slow."
         )
-    return available[0]
+
+
+class Fitter:
+    """Experts and then layers leave the GPUs before the context is cut."""
+
+    def __init__(self, simulate: Callable[[LoadOptions], Simulation], options: LoadOptions) -> None:
+        self._simulate, self._options = simulate, options
+        self._simulations: dict[str, Simulation] = {}
+        self._given = self._simulation({})
+        self._room = room_for(options, *self._given.draft_options)
+        self._placements = [{}, *self._retreats()] if options.fit == "on" else [{}]
+
+    def plan(self) -> Plan:
+        """If nothing fits, the nearest miss."""
+        options, plan = self._options, self._plan_for(self._given.wanted_cells)
+        is_open = options.ctx_size is None and not options.kv_unified_per_slot
+        if is_open and options.fit == "on" and self._given.is_resizable:
+            least = max(options.fit_ctx, _CELL_UNIT)
+            while not plan.fits and plan.cells > least:
+                plan = self._plan_for(max(plan.cells // 2, least))
+        return plan
+
+    def largest_context(self, most: int) -> int:
+        """0 if none fits."""
+        sizes = [*range(_CELL_UNIT, most, _CELL_UNIT), most]
+        fitting = bisect.bisect(sizes, False, key=lambda cells: not self._plan_for(cells).fits)
+        return sizes[fitting - 1] if fitting else 0
+
+    def close(self) -> None:
+        for simulation in self._simulations.values():
+            simulation.close()
+
+    def _plan_for(self, cells: int) -> Plan:
+        def under(changes: Mapping[str, Any]) -> Plan:
+            simulation = self._simulation(changes)
+            return Plan(simulation, cells, simulation.footprint(cells), self._room)
+
+        def suits_gpus(changes: Mapping[str, Any]) -> bool:
+            return set(overfull(under(changes).footprint, self._room)) <= {HOST}
+
+        placements, changes = self._placements, self._placements[0]
+        if not suits_gpus(changes):
+            last = len(placements) - 1
+            changes = placements[bisect.bisect_left(placements, True, hi=last, key=suits_gpus)]
+        plan = under(changes)
+        # llama.cpp's repacking copies the weights, so only without it can they exceed the memory.
+        is_repacked = plan.simulation.kernels == "stock" and self._options.fit == "on"
+        if is_repacked and not plan.fits and "repack" not in self._options.model_fields_set:
+            return under({**changes, "repack": False})
+        return plan
+
+    def _retreats(self) -> list[dict[str, Any]]:
+        """Each leaves less on the GPUs than the one before."""
+        options, model = self._options, self._given.model
+        if options.gpu_layers != "auto" or not used_gpus(options) or options.split_mode == "tensor":
+            return []
+        is_placed = options.cpu_moe or options.n_cpu_moe or options.override_tensor
+        layers = model.layers + model.mtp_layers
+        # Drafters are placed as the target unless told otherwise, but should be the last to go.
+        drafts = {"spec_draft_ngl": "auto", "spec_draft_n_cpu_moe": options.n_cpu_moe}
+        changes: dict[str, Any] = {k: v for k, v in drafts.items() if getattr(options, k) is None}
+        retreats = []
+        for count in range(1, layers + 1) if model.files.find("exps.") and not is_placed else ():
+            retreats.append(changes := changes | {"n_cpu_moe": count})
+        retreats += [changes | {"gpu_layers": count} for count in range(layers, 0, -1)]
+        return [*retreats, {"gpu_layers": 0}]
+
+    def _simulation(self, changes: Mapping[str, Any]) -> Simulation:
+        if (key := repr(changes)) not in self._simulations:
+            self._simulations[key] = self._simulate(self._options.model_copy(update=changes))
+        return self._simulations[key]
+
+
+def settle(simulate: Callable[[LoadOptions], Simulation], options: LoadOptions) -> Plan:
+    """For a load that is about to begin. It raises if that would run out of memory."""
+    fitter = Fitter(simulate, options)
+    try:
+        plan = fitter.plan()
+    finally:
+        fitter.close()
+    if plan.problem and options.fit == "on":
+        raise ResourceError(plan.problem)
+    if plan.warning:
+        logger.warning("%s", plan.warning)
+    if moved := chosen_placement(options, plan):
+        logger.info("To fit in memory: %s.", ", ".join(f"{k} {v}" for k, v in moved.items()))
+    return plan
+
+
+def chosen_placement(given: LoadOptions, plan: Plan) -> dict[str, Any]:
+    """The options that the plan has changed."""
+    names = ("gpu_layers", "n_cpu_moe", "repack", "spec_draft_ngl", "spec_draft_n_cpu_moe")
+    values = {name: getattr(plan.simulation.options, name) for name in names}
+    if not plan.simulation.draft_options:
+        values = {name: value for name, value in values.items() if not name.startswith("spec_")}
+    return {name: value for name, value in values.items() if value != getattr(given, name)}

@@ -10,6 +10,7 @@ from paceline.errors import GenerationError, ModelError, ResourceError
 from paceline.native.adapters import Blend
 from paceline.native.arrays import Logits, Rows, Tokens
 from paceline.native.batch import Batch, Span
+from paceline.native.devices import Device
 from paceline.native.hidden import Tap, Taps
 from paceline.native.kernels import Hook, kernel_library
 from paceline.native.library import bind, llama
@@ -20,6 +21,7 @@ from paceline.native.params import context_params
 from paceline.options import LoadOptions
 
 _logits_address = bind("llama_get_logits", ctypes.c_void_p, ctypes.c_void_p)
+_causal_attention = bind("llama_get_causal_attn", ctypes.c_bool, ctypes.c_void_p)
 _reserve_graph = bind(
     "_Z19llama_graph_reserveP13llama_contextjjj",
     ctypes.c_void_p,
@@ -85,6 +87,11 @@ class Context:
         """For a subclass, before libllama's context is made of these."""
 
     @property
+    def output_width(self) -> int:
+        """The floats that it keeps for each output of a pass."""
+        return self.model.vocabulary.size
+
+    @property
     def can_generate(self) -> bool:
         """False for embedding and diffusion models, which remember nothing between passes."""
         return self.memory.exists
@@ -106,6 +113,9 @@ class Context:
             self._blend = Blend()  # a failure may leave some of either
             self.model.adapters.apply(self._handle, blend)
             self._blend = blend
+
+    def _is_causal(self) -> bool:
+        return bool(_causal_attention(self._handle))
 
     def set_causal(self, is_causal: bool) -> None:
         llama.llama_set_causal_attn(self._handle, is_causal)
@@ -133,9 +143,10 @@ class Context:
         self._run(self._decode_both_ways if sees_ahead else llama.llama_decode, spans)
 
     def _decode_both_ways(self, handle: Any, batch: Any) -> int:
+        was_causal = self._is_causal()
         self.set_causal(False)
         status: int = llama.llama_decode(handle, batch)
-        self.set_causal(True)
+        self.set_causal(was_causal)
         return status
 
     def _rows(self) -> Logits:
@@ -193,9 +204,10 @@ class Context:
         self.decode([Span(0, 0, tokens, 1)])
         self.memory.clear()
 
-    def host_memory(self) -> MemoryUse:
+    def memory_use(self, device: Device | None = None) -> MemoryUse:
+        """In a device's own buffers, or else in plain host memory."""
         sizes = (ctypes.c_size_t * 3)()
-        kernel_library().c.paceline_host_memory(self._handle, sizes)
+        kernel_library().c.paceline_memory_use(self._handle, device and device.handle, sizes)
         return MemoryUse(*sizes)
 
     def close(self) -> None:

@@ -23,7 +23,6 @@ _BERT_UNKNOWN = 100  # libllama's default
 
 _token_rows = bind("llama_get_embeddings", ctypes.c_void_p, ctypes.c_void_p)
 _sequence_row = bind("llama_get_embeddings_seq", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
-_is_causal = bind("llama_get_causal_attn", ctypes.c_bool, ctypes.c_void_p)
 
 
 class Piece(NamedTuple):
@@ -106,7 +105,7 @@ class EmbeddingContext(Context):
                 "file of the encoder alone."
             )
         super().__init__(model, options, cells, options.step_tokens)
-        self.is_causal: bool = self.memory.exists and _is_causal(self._handle)
+        self.is_causal: bool = self.memory.exists and self._is_causal()
         """Whether an input may be read in several passes."""
         self.row_width = 1 if self.pooling == "rank" else model.output_width
         self._segments: _Segments | None = None
@@ -117,6 +116,10 @@ class EmbeddingContext(Context):
         if not self.model.has_recurrent_state:  # which takes its memory for every sequence
             params.n_seq_max = min(_SEQUENCES, params.n_ubatch)
         params.kv_unified = True
+
+    @property
+    def output_width(self) -> int:
+        return self.model.output_width
 
     @property
     def can_generate(self) -> bool:

@@ -25,7 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hook_free": (None, c_void_p),
     "hook_inexact_reason": (c_char_p, c_void_p),
     "hook_visit": (c_bool, c_void_p, c_bool, c_void_p),
-    "host_memory": (None, c_void_p, c_void_p),
+    "memory_use": (None, c_void_p, c_void_p, c_void_p),
     "tokenize": (c_int32, c_void_p, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool),
     "read_memory": (c_int32, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_bytes": (c_int32, c_void_p, c_int64),

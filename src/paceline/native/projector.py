@@ -22,6 +22,7 @@ from paceline.native.params import thread_counts
 from paceline.options import LoadOptions
 
 _MARKER = b"<__media__>"  # libmtmd is given nothing else as text, so nobody can forge it
+_FOREIGN = "it wraps media in tokens that the vocabulary lacks"
 
 install_log(mtmd.mtmd_helper_log_set)
 
@@ -83,10 +84,9 @@ class Projector:
         params.image_max_tokens = options.image_max_tokens or -1
         with capture_log() as log:
             self.handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
+        self._misfit = f"The projector {path} does not fit {model.files.paths[0].name}"
         if not self.handle:
-            raise ModelError(
-                f"The projector {path} does not fit {model.files.paths[0].name}: {log.reason}."
-            )
+            raise ModelError(f"{self._misfit}: {log.reason}.")
         self.width: int = llama.llama_model_n_embd_inp(model.handle)
         self.sample_rate: int = mtmd.mtmd_get_audio_sample_rate(self.handle)
         supports = {"image": mtmd.mtmd_support_vision, "audio": mtmd.mtmd_support_audio}
@@ -99,8 +99,17 @@ class Projector:
         return list(self._split(mtmd.mtmd_bitmap_init(width, height, data)))
 
     def split_audio(self, samples: NDArray[np.float32]) -> list[Tokens | Piece]:
+        # Some of libmtmd's spectrograms abort on less than a few frames.
+        samples = np.pad(samples, (0, max(0, self.sample_rate // 10 - len(samples))))
         data = samples.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         return list(self._split(mtmd.mtmd_bitmap_init_from_audio(len(samples), data)))
+
+    def try_out(self) -> None:
+        """Split a medium of each kind, which shows faults that loading does not."""
+        if "image" in self.modalities:
+            self.split_image(np.zeros((64, 128, 3), np.uint8))
+        if "audio" in self.modalities:
+            self.split_audio(np.zeros(self.sample_rate, np.float32))
 
     def _split(self, bitmap: Any) -> Iterator[Tokens | Piece]:
         with ExitStack() as owned:
@@ -115,7 +124,9 @@ class Projector:
                 chunk, count = mtmd.mtmd_input_chunks_get(chunks, index), ctypes.c_size_t()
                 if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
                     tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
-                    yield np.array(tokens[: count.value], np.int32)
+                    if min(ids := tokens[: count.value], default=0) < 0:
+                        raise PromptError(f"{self._misfit}: {_FOREIGN}.")
+                    yield np.array(ids, np.int32)
                 elif mtmd.mtmd_input_chunk_get_n_tokens(chunk):
                     yield Piece(self, chunk)
 

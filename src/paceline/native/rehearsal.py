@@ -156,7 +156,7 @@ def _perform(
         if projector:
             from paceline.native.projector import Projector
 
-            Projector(Path(projector), model, options)
+            Projector(Path(projector), model, options).try_out()
         for head in parts[1:]:
             HeadContext(*simulate(**head, mtp=True), target)
     except PacelineError as error:

@@ -16,6 +16,7 @@ from pydantic import (
 from paceline.options.adapters import AdapterOptions
 from paceline.options.base import CommaSeparated, Name, Names, SwitchAsWord, option
 from paceline.options.embedding import EmbeddingOptions
+from paceline.options.fit import FitOptions
 from paceline.options.media import MediaOptions
 from paceline.options.rpc import RpcOptions
 from paceline.options.speculation import (
@@ -58,7 +59,7 @@ def _pairs(value: Any) -> Any:
     return list(value.items()) if isinstance(value, Mapping) else value
 
 
-class LoadOptions(AdapterOptions, EmbeddingOptions, MediaOptions, RpcOptions):
+class LoadOptions(AdapterOptions, EmbeddingOptions, FitOptions, MediaOptions, RpcOptions):
     # Where the model comes from
     model: Name | None = option(
         None, "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].", "-m"

@@ -1,0 +1,45 @@
+"""What `fit` predicts, against the peak memory of `paceline run` on a prompt of several passes.
+
+.venv/bin/python -m benchmarks.fit
+"""
+
+import itertools
+import os
+import pydoc_data.topics
+import subprocess
+import sys
+
+from paceline import fit
+from paceline.options.base import as_flags
+
+FAMILY = "HuggingFaceTB/SmolLM2-{}-Instruct:{}"
+MODELS = [("135M", "F16"), ("360M", "Q8_0"), ("1.7B", "Q4_K_M")]
+DRAFT = FAMILY.format("135M", "Q8_0")
+PROMPT = "Summarize this.\n" + " ".join(pydoc_data.topics.topics["specialnames"].split()[:700])
+
+
+def peak_bytes(model: str, options: dict[str, object]) -> int:
+    command = [sys.executable, "-m", "paceline", "run", model, "-p", PROMPT, *as_flags(options)]
+    command += ["-n", "48", "--ignore-eos", "-lv", "1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{model} failed with {options}.")
+    return usage.ru_maxrss << 10
+
+
+def main() -> None:
+    for (size, tag), ctx_size, draft in itertools.product(MODELS, (2048, 8192), (None, DRAFT)):
+        model = FAMILY.format(size, tag)
+        options = {"ctx_size": ctx_size} | ({"spec_draft_model": draft} if draft else {})
+        predicted = fit(model, **options).total_bytes
+        measured = peak_bytes(model, options)
+        print(
+            f"{size} {tag}, {ctx_size}, {'with' if draft else 'no'} drafter: {predicted >> 20} MiB "
+            f"against {measured >> 20}, {predicted / measured - 1:+.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
