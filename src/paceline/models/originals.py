@@ -28,7 +28,8 @@ def read_original(
     with explain_os_errors(f"get {os.fspath(name)}"):
         if isinstance(place, RepoCache):
             for snapshot in place.snapshots():
-                with suppress(ModelNotFoundError):
+                # What another tool fetched may be too little to judge the model by.
+                with suppress(ModelNotFoundError if snapshot.listed else ModelError):
                     return read(snapshot)
             if _is_offline(offline):
                 raise _not_cached(place.repo)

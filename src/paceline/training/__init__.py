@@ -1,1 +1,6 @@
-"""Fine-tuning, on torch and PEFT."""
+"""Fine-tuning LoRA adapters. Only `learner` imports torch, and only once a run begins."""
+
+from paceline.training.job import FinetuneJob, clear_checkpoint, finetune
+from paceline.training.results import FinetuneProgress, FinetuneResult
+
+__all__ = ["FinetuneJob", "FinetuneProgress", "FinetuneResult", "clear_checkpoint", "finetune"]

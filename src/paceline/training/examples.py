@@ -1,0 +1,118 @@
+"""From records to the tokens that are trained on, by the code that makes prompts at inference."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.chat.template import ChatTemplate
+from paceline.chat.turn import Chat, Turn
+from paceline.errors import OptionError, PromptError
+from paceline.native.arrays import Tokens
+from paceline.native.vocabulary import Vocabulary
+from paceline.options import RequestOptions
+from paceline.training.records import Record
+
+logger = logging.getLogger(__name__)
+
+
+class Example(NamedTuple):
+    tokens: Tokens
+    has_loss: NDArray[np.bool_]
+    """For each token, whether the model is to predict it. Never for the first."""
+
+    def cut(self, length: int) -> "Example":
+        return Example(self.tokens[:length], self.has_loss[:length])
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, template: str | None, ctx_size: int) -> None:
+        self._vocabulary = vocabulary
+        self._ctx_size = ctx_size
+        bos, eos = map(vocabulary.spelling, (vocabulary.bos, vocabulary.eos))
+        self._chat = Chat(ChatTemplate(template, bos_token=bos, eos_token=eos), vocabulary)
+        self._start = np.array([vocabulary.bos] if vocabulary.adds_bos else [], np.int32)
+        self._end = np.array([] if vocabulary.eos is None else [vocabulary.eos], np.int32)
+
+    def encode(self, records: Sequence[Record]) -> list[list[Example]]:
+        """In groups that a split must not part: a window of text, or all of a conversation."""
+        groups: list[list[Example]] = []
+        too_long = []
+        for record in records:
+            try:
+                if not record.messages:
+                    groups += ([window] for window in self._windows(record))
+                    continue
+                examples = self._conversation(record)
+            except (PromptError, OptionError) as error:
+                raise record.refusal(error) from None
+            if any(len(example.tokens) > self._ctx_size for example in examples):
+                too_long.append(record)
+            cut = (example.cut(self._ctx_size) for example in examples)
+            groups.append([example for example in cut if example.has_loss.any()])
+        if not any(groups):
+            raise records[0].refusal(
+                f"No record has a token to learn within a ctx_size of {self._ctx_size}."
+            )
+        if too_long:
+            logger.warning(
+                "%s is longer than the ctx_size of %d, and is cut there (%d such in all).",
+                too_long[0].place,
+                self._ctx_size,
+                len(too_long),
+            )
+        return list(filter(None, groups))
+
+    def _windows(self, record: Record) -> Iterator[Example]:
+        tokens = self._vocabulary.tokenize(record.text, add_special=False)
+        if _starts_with(tokens, self._start):
+            tokens = tokens[len(self._start) :]
+        if record.is_whole and not np.array_equal(tokens[-1:], self._end):
+            tokens = np.concatenate([tokens, self._end])
+        room = self._ctx_size - len(self._start)
+        for start in range(0, len(tokens), room):
+            window = np.concatenate([self._start, tokens[start : start + room]])
+            if len(window) > 1:
+                yield Example(window, np.arange(len(window)) > 0)
+
+    def _conversation(self, record: Record) -> list[Example]:
+        """Each reply follows the very prompt that inference would give it.
+
+        That makes one example, unless the template rewrites earlier turns, as Qwen3's does.
+        """
+        examples: list[Example] = []
+        for index in record.replies:
+            asked = self._turn(record, index, is_prompt=True)
+            prompt = asked.tokenize()
+            reply = self._reply(asked, prompt, self._turn(record, index + 1, is_prompt=False))
+            has_loss = np.arange(len(prompt) + len(reply)) >= max(len(prompt), 1)
+            if examples and _starts_with(prompt, examples[-1].tokens):
+                earlier = examples.pop().has_loss
+                has_loss[: len(earlier)] = earlier
+            examples.append(Example(np.concatenate([prompt, reply]), has_loss))
+        return examples
+
+    def _turn(self, record: Record, length: int, *, is_prompt: bool) -> Turn:
+        keywords = {"add_generation_prompt": is_prompt, "prefill_assistant": False}
+        options = RequestOptions.parse(keywords | {"tools": record.tools})
+        return self._chat.turn(record.messages[:length], options)
+
+    def _reply(self, asked: Turn, prompt: Tokens, answered: Turn) -> Tokens:
+        """What the model would have to generate, up to the token at which it is stopped."""
+        if _starts_with(whole := answered.tokenize(), prompt):
+            reply = whole[len(prompt) :]
+        elif answered.text.startswith(asked.text):  # a token spans the two
+            reply = self._vocabulary.tokenize(answered.text[len(asked.text) :], add_special=False)
+        else:
+            raise PromptError(
+                "The chat template does not write its reply after the prompt that asks for it; "
+                "give a chat_template that does."
+            )
+        ends = np.flatnonzero(np.isin(reply, self._vocabulary.end_tokens))
+        return reply[: ends[-1] + 1] if len(ends) else np.concatenate([reply, self._end])
+
+
+def _starts_with(tokens: Tokens, start: Tokens) -> bool:
+    return np.array_equal(tokens[: len(start)], start)
