@@ -26,7 +26,7 @@ WEIGHTS_FILE = re.compile(r"model[^/]*\.safetensors")
 DESCRIPTION_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|added_tokens\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
-    r"|model\.safetensors\.index\.json|modules\.json|1_Pooling/config\.json"
+    r"|model\.safetensors\.index\.json|modules\.json|[^/]*[Pp]ool[^/]*/config\.json"
 )
 
 

@@ -1,6 +1,6 @@
 """What is special about BERT: its sizes, its pooling, its tensors and its keys."""
 
-import re
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 from pydantic import PositiveFloat
 
+from paceline.errors import ModelError
 from paceline.models.convert.config import (
     Config,
     Count,
@@ -27,7 +28,7 @@ _POOLINGS = {
     "cls_token": gguf.PoolingType.CLS,
     "lasttoken": gguf.PoolingType.LAST,
 }
-_MODULES = ("Transformer", "Pooling", "Normalize")
+_MODULES = ("Transformer", "Pooling", "Normalize")  # how the names of their types end
 
 
 class BertConfig(Config):
@@ -106,17 +107,33 @@ def read_bert(folder: Path, fields: dict[str, Any]) -> BertConfig:
 
 def _pooling(folder: Path) -> gguf.PoolingType:
     """As sentence-transformers has it, which takes the mean unless told otherwise."""
-    if (path := folder / "modules.json").is_file():
-        for module in re.findall(r'"type":\s*"[\w.]*?(\w+)"', path.read_text("utf-8", "replace")):
-            if module not in _MODULES:
-                raise UnsupportedError(f"it has a {module} module")
-    settings = read_json(folder / "1_Pooling/config.json")
+    settings = _pooling_settings(folder)
     modes = [
         key.removeprefix("pooling_mode_")
         for key, value in settings.items()
         if key.startswith("pooling_mode_") and value
     ]
-    mode = str(settings.get("pooling_mode") or " and ".join(modes) or "mean")
+    named = modes or settings.get("pooling_mode") or "mean"
+    mode = " and ".join(map(str, named)) if isinstance(named, list) else str(named)
     if mode not in _POOLINGS:
         raise UnsupportedError(f"it pools by {mode}")
     return _POOLINGS[mode]
+
+
+def _pooling_settings(folder: Path) -> dict[str, Any]:
+    if not (listing := folder / "modules.json").is_file():
+        return read_json(folder / "1_Pooling/config.json")
+    try:
+        modules = [(str(each["type"]), each["path"]) for each in json.loads(listing.read_bytes())]
+    except (ValueError, LookupError, TypeError) as error:
+        raise ModelError(f"{listing} is not a list of modules with types and paths.") from error
+    for kind, _ in modules:
+        # libllama's BERT has no place for a Dense module, and other vectors would come without it.
+        if not kind.endswith(_MODULES):
+            raise UnsupportedError(f"it has a {kind.rpartition('.')[2]} module")
+    paths = [folder / f"./{path}/config.json" for kind, path in modules if kind.endswith("Pooling")]
+    if len(paths) > 1:
+        raise UnsupportedError("it has several Pooling modules")
+    if paths and not paths[0].is_file():
+        raise ModelError(f"{listing} lists a Pooling module, but {paths[0]} is missing.")
+    return read_json(paths[0]) if paths else {}

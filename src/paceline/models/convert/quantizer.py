@@ -5,63 +5,96 @@ assertion in ggml cannot take the caller along.
 """
 
 import os
+import pickle
+import re
 import subprocess
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from paceline.errors import ModelError, PacelineError, ResourceError
+from paceline.errors import ModelError, PacelineError
 from paceline.models.progress import byte_progress
-from paceline.native.quantize import quantize
+from paceline.native.quantize import Importance, Plan, plan, quantize
+from paceline.options.quantize import QuantizeOptions
 
-_EXIT_REFUSED, _EXIT_NO_SPACE = 3, 4
+_Result = TypeVar("_Result")
+
 _POLL_SECONDS = 0.2
-_CHILD = f"import sys, {__name__} as quantizer; sys.exit(quantizer.main(*sys.argv[1:]))"
+_CHILD = f"import {__name__} as quantizer; quantizer.main()"
+_SOURCE_LINE = re.compile(r"^\S+\.(?:c|cpp|h):\d+: ")
 
 
-def quantize_in_subprocess(source: Path, type_name: str, *, progress: bool) -> Path:
-    """Quantize `source` to a new file beside it."""
-    # If we are killed, the child writes on; a name of its own keeps it out of the next run's file.
-    target = source.with_name(f"{type_name}-{os.urandom(4).hex()}.gguf")
-    target.touch()
-    with (
-        byte_progress(f"Quantizing to {type_name}", None, shown=progress) as report,
-        subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD, source, target, type_name],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            errors="replace",
-        ) as child,
-    ):
+def plan_in_subprocess(
+    source: Path, type_name: str, options: QuantizeOptions, importance: Importance | None
+) -> Plan:
+    return _call_in_child(partial(plan, source, type_name, options, importance), lambda: None)
+
+
+def quantize_in_subprocess(
+    source: Path,
+    target: Path,
+    type_name: str,
+    options: QuantizeOptions | None = None,
+    importance: Importance | None = None,
+    *,
+    size: int | None = None,
+    progress: bool,
+) -> None:
+    """As `quantize`. `size` is that of the result, if it is known."""
+    with byte_progress(f"Quantizing to {type_name}", size, shown=progress) as report:
+
+        def report_size() -> None:
+            files = (file for file in target.parent.iterdir() if file.name.startswith(target.stem))
+            written = sum(file.stat().st_size for file in files)
+            report(min(written, size or written))
+
+        task = partial(quantize, source, target, type_name, options, importance)
+        _call_in_child(task, report_size)
+        report_size()
+
+
+def _call_in_child(task: Callable[[], _Result], meanwhile: Callable[[], None]) -> _Result:
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _CHILD],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GGML_NO_BACKTRACE": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as child:
         try:
-            while (message := _message_of(child)) is None:
-                report(target.stat().st_size)
+            assert child.stdin
+            # Not through `communicate`, which stops sending once it has timed out.
+            with suppress(BrokenPipeError):
+                pickle.dump(task, child.stdin)
+            while (streams := _streams_of(child)) is None:
+                meanwhile()
         finally:
             child.kill()
             child.wait()
-        report(target.stat().st_size)
-    if child.returncode == 0:
-        return target
-    if child.returncode == _EXIT_NO_SPACE:
-        raise ResourceError(f"The disk is too full to quantize to {type_name} in {source.parent}.")
-    if child.returncode == _EXIT_REFUSED:
-        raise ModelError(message)
-    raise ModelError(f"The quantizer ended with status {child.returncode} making {type_name}.")
+    if child.returncode:
+        lines = streams[1].decode(errors="replace").strip().splitlines()
+        reason = _SOURCE_LINE.sub("", lines[-1]) if lines else f"status {child.returncode}"
+        raise ModelError(f"libllama's quantizer crashed ({reason.removesuffix('.')}).")
+    outcome: _Result | PacelineError = pickle.loads(streams[0])
+    if isinstance(outcome, PacelineError):
+        raise outcome
+    return outcome
 
 
-def _message_of(child: subprocess.Popen[str]) -> str | None:
-    """What the child printed, or None if it is still running."""
+def _streams_of(child: subprocess.Popen[bytes]) -> tuple[bytes, bytes] | None:
+    """The child's stdout and stderr, or None if it is still running."""
     try:
-        return child.communicate(timeout=_POLL_SECONDS)[0].strip()
+        return child.communicate(timeout=_POLL_SECONDS)
     except subprocess.TimeoutExpired:
         return None
 
 
-def main(source: str, target: str, type_name: str) -> int:
+def main() -> None:
     try:
-        quantize(Path(source), Path(target), type_name)
+        outcome = pickle.load(sys.stdin.buffer)()
     except PacelineError as error:
-        print(error)
-        return _EXIT_NO_SPACE if isinstance(error, ResourceError) else _EXIT_REFUSED
-    return 0
+        outcome = error
+    pickle.dump(outcome, sys.stdout.buffer)

@@ -1,83 +1,111 @@
-"""Writing an unquantized GGUF file, a slab of one tensor at a time."""
+"""Writing a checkpoint as GGUF, a slab of one tensor at a time."""
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Kind
+from numpy.typing import NDArray
 
-from paceline.models.convert.config import Config, SamplingDefaults
+from paceline.models.convert.checkpoint import Checkpoint
+from paceline.models.convert.config import SamplingDefaults
 from paceline.models.convert.tensors import Tensor
-from paceline.models.convert.vocabulary import Vocabulary
 from paceline.models.progress import byte_progress
 from paceline.models.storage import require_space
+from paceline.native.quantize import FILE_TYPES, PlannedTensor
 
 FLOAT_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
 }
-_F32 = gguf.GGMLQuantizationType.F32
+_TABLES = ("token_embd.weight", "output.weight")
 
 
-def write_gguf(
-    path: Path,
-    name: str,
-    config: Config,
-    vocabulary: Vocabulary,
-    sampling: SamplingDefaults,
-    tensors: list[Tensor],
-    float_type: str,
-    *,
-    progress: bool,
-) -> None:
-    """Write matrices as `float_type`, and vectors as the F32 that libllama expects."""
-    writer = gguf.GGUFWriter(path, config.architecture)
-    writer.add_type(gguf.GGUFType.MODEL)
-    writer.add_name(name)
-    writer.add_file_type(FLOAT_TYPES[float_type])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_sampling(writer, sampling)
-    config.write_to(writer)
-    vocabulary.write_to(writer)
+class ModelWriter:
+    """Lays the files out when it is made, and writes them once. A limit of 0 is none.
 
-    matrix_type = gguf.GGMLQuantizationType[float_type]
-    types = [matrix_type if len(each.shape) > 1 and not each.is_added else _F32 for each in tensors]
-    total = 0
-    for tensor, kind in zip(tensors, types, strict=True):
-        size = tensor.size * gguf.GGML_QUANT_SIZES[kind][1]
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
-        total += size
-    computed = config.computed_tensors()
-    for key, values in computed.items():
-        writer.add_tensor_info(key, values.shape, values.dtype, values.nbytes)
+    `type_name` is a float type, or one that numpy can quantize to: Q8_0, TQ1_0 or TQ2_0.
+    """
 
-    require_space(path.parent, total, f"convert {name}")
-    _write_header(writer)
-    # The library's writer takes only whole tensors, and loses the cause of a failed write.
-    with path.open("ab") as file, byte_progress(f"Converting {name}", total, shown=progress) as at:
-        _align(file)
-        start = file.tell()
-        for tensor, kind in zip(tensors, types, strict=True):
-            for slab in tensor.slabs():
-                file.write(gguf.quantize(slab, kind).data)
-                at(min(total, file.tell() - start))
-            _align(file)
-        for values in computed.values():
-            file.write(values.data)
-            _align(file)
+    def __init__(
+        self, checkpoint: Checkpoint, type_name: str, *, shard_tensors: int = 0, shard_size: int = 0
+    ) -> None:
+        self._name = checkpoint.name
+        self._stored = {tensor.name: tensor for tensor in checkpoint.tensors}
+        self._computed = checkpoint.config.computed_tensors() if checkpoint.tensors else {}
+        self._writer = writer = gguf.GGUFWriter(
+            None,
+            checkpoint.config.architecture,
+            split_max_tensors=shard_tensors,
+            split_max_size=shard_size,
+        )
+        writer.add_type(gguf.GGUFType.MODEL)
+        writer.add_name(checkpoint.name)
+        writer.add_file_type(FILE_TYPES[type_name])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        _add_sampling(writer, checkpoint.sampling)
+        checkpoint.config.write_to(writer)
+        checkpoint.vocabulary.write_to(writer)
+
+        self.tensors: list[PlannedTensor] = []
+        for tensor in checkpoint.tensors:
+            self._add(tensor.name, tensor.shape, tensor.dtype, _kind_of(tensor, type_name))
+        for name, values in self._computed.items():
+            self._add(name, values.shape, "F32", Kind.F32)
+
+    def _add(self, name: str, shape: tuple[int, ...], source_type: str, kind: Kind) -> None:
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size = math.prod(shape) // block_values * block_bytes
+        self._writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
+        self.tensors.append(PlannedTensor(name, shape[::-1], source_type, kind.name, size))
+
+    def paths(self, path: Path) -> list[Path]:
+        """`path` itself, or the shards that are named after it."""
+        return self._writer.format_shard_names(path)
+
+    def write(self, path: Path, *, progress: bool) -> None:
+        total, done = sum(tensor.size_bytes for tensor in self.tensors), 0
+        require_space(path.parent, total, f"convert {self._name}")
+        write_header(self._writer, path)
+        with byte_progress(f"Converting {self._name}", total, shown=progress) as report:
+            for shard, tensors in zip(self.paths(path), self._writer.tensors, strict=True):
+                with shard.open("ab") as file:
+                    align(file)
+                    for name, info in tensors.items():
+                        for slab in self._slabs(name):
+                            done += file.write(gguf.quantize(slab, info.dtype).data)
+                            report(done)
+                        align(file)
+
+    def _slabs(self, name: str) -> Iterator[NDArray[np.float32]]:
+        return self._stored[name].slabs() if name in self._stored else iter([self._computed[name]])
 
 
-def _write_header(writer: gguf.GGUFWriter) -> None:
+def _kind_of(tensor: Tensor, type_name: str) -> Kind:
+    """As llama.cpp's converter chooses."""
+    if len(tensor.shape) == 1 or tensor.is_added:
+        return Kind.F32
+    kind = Kind[type_name]
+    is_too_coarse = type_name.startswith("TQ") and tensor.name in _TABLES
+    return Kind.F16 if is_too_coarse or tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
+
+
+def write_header(writer: gguf.GGUFWriter, path: Path) -> None:
+    """The caller appends the data, since the library takes only whole tensors, and loses the cause
+    of a failed write."""
     try:
-        writer.write_header_to_file()
+        writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     finally:
         writer.close()
 
 
-def _align(file: BinaryIO) -> None:
+def align(file: BinaryIO) -> None:
     file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 

@@ -1,0 +1,63 @@
+"""`paceline imatrix`."""
+
+import json
+from dataclasses import asdict, astuple, fields
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from paceline.cli.flags import Command, FlagSet
+from paceline.cli.loading import loads_model, read_load_flags
+from paceline.cli.written import show_table
+from paceline.options.imatrix import ImatrixOptions
+
+if TYPE_CHECKING:
+    from paceline.toolbox.importance import ImatrixResult
+
+_flags = FlagSet(ImatrixOptions)
+
+
+@loads_model
+@_flags
+@click.command(cls=Command)
+@click.argument("arguments", nargs=-1, metavar="[MODEL]")
+@click.option("--json", "as_json", is_flag=True, help="Print the path and the figures as JSON.")
+def imatrix(arguments: tuple[str, ...], as_json: bool, **values: Any) -> None:
+    """Measure on a text which weights matter, for `paceline quantize --imatrix`.
+
+    The text is read in chunks of --ctx-size tokens, 512 if unset.
+
+    \b
+      paceline imatrix model-F16.gguf -f calibration.txt -o imatrix.gguf
+      paceline imatrix --in-file code.gguf --in-file prose.dat -o both.gguf
+      paceline imatrix --in-file imatrix.gguf --show-statistics
+    """
+    from paceline.toolbox import importance
+
+    keywords = _flags.read(values)
+    if "file" in keywords:
+        load_keywords, rest = read_load_flags(arguments, values)
+        if rest:
+            raise click.UsageError(f"Give one model; {rest[0]!r} is one argument too many.")
+        keywords |= load_keywords
+    result = importance.imatrix(**keywords)
+    if as_json:
+        click.echo(json.dumps(asdict(result), default=str))
+    else:
+        _show(result)
+
+
+def _show(result: "ImatrixResult") -> None:
+    if result.statistics:
+        titles = [field.name.upper() for field in fields(result.statistics[0])]
+        show_table([titles, *(list(map(_cell, astuple(each))) for each in result.statistics)])
+    if result.path:
+        click.echo(click.format_filename(result.path))
+    summary = f"{result.tensors} tensors over {result.chunks} chunks"
+    if result.perplexity is not None:
+        summary += f"; perplexity {result.perplexity:.4f} +/- {result.perplexity_error:.4f}"
+    click.echo(f"{summary}.", err=True)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
