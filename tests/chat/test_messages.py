@@ -37,9 +37,9 @@ def test_tool_calls_need_no_content(content):
         (user(None), "needs content"),
         (user(7), "content must be a string.*not int"),
         (user(b"Hello"), "content must be a string.*not bytes"),
-        (user(["Hello"]), r"content\[0\] must have the form"),
+        (user([7]), r"content\[0\] must have the form"),
         (user([{"type": "text", "text": 7}]), r"content\[0\] must have the form"),
-        (user([{"type": "image_url", "image_url": {}}]), "the type 'image_url'"),
+        (user([{"type": "file", "file": {}}]), "the type 'file'"),
     ],
 )
 def test_a_bad_conversation_is_refused_with_its_cause(messages, cause):

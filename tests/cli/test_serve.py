@@ -38,7 +38,8 @@ def test_every_flag_of_llama_server_is_sorted_once_and_takes_its_values():
     assert not dict(foreign).keys() & OWN.keys()
     theirs = {name: takes for names, takes, _ in llama_server_flags() for name in names}
     assert len(theirs) > 400
-    assert theirs.items() - (OWN | dict(foreign)).items() == set()
+    own = {name: bool(values) for name, values in OWN.items()}
+    assert theirs.items() - (own | dict(foreign)).items() == set()
     assert dict(foreign).keys() <= theirs.keys()
 
 

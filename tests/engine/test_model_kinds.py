@@ -59,9 +59,9 @@ def test_an_encoder_decoder_model_attends_to_its_own_prompt(tiny):
             llm.generate(prompt_of(33))
 
 
-def test_an_embedding_model_is_refused_with_the_reason(tiny):
+def test_an_embedding_model_cannot_draft(tiny):
     with pytest.raises(ModelError, match="embedding"):
-        LLM(tiny("bert"))
+        LLM(tiny(), spec_draft_model=tiny("bert"))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def source(kind, seed=0):
 def medium(kind, seed=0):
     file = io.BytesIO()
     if kind == "audio":
-        soundfile.write(file, clip(seed), 16_000, "FLOAT", format="WAV")
+        soundfile.write(file, clip(seed), 16_000, "PCM_32", format="WAV")
         return Audio(file.getvalue())
     PIL.Image.fromarray(picture(seed)).save(file, "PNG")
     return Image(file.getvalue())

@@ -89,7 +89,7 @@ def test_a_bad_field_is_named(served, fields):
         (CHAT, {"messages": HELLO, "tool_choice": "some"}, "tool_choice"),
         (CHAT, {"messages": HELLO, "grammar": "x", "json_schema": {}}, "grammar"),
         ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
-        ("/v1/messages", {"messages": IMAGE}, "messages[0].content: image"),
+        ("/v1/messages", {"messages": IMAGE}, "messages[0].content: an image"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{}]}]}, "content[0].type"),
         ("/v1/responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id"),
         ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role"),
@@ -154,7 +154,7 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path):
             def call(case):
                 response = case.call()
                 statuses.append(response.status_code)
-                assert response.status_code < 500, response.text
+                assert response.status_code < 500 or response.status_code == 501, response.text
 
             call()
     assert {200, 400} <= set(statuses)

@@ -208,5 +208,7 @@ def test_loading_sleeping_and_switched_off_routes(tiny):
         assert server.http.get("/v1/health").json() == {"status": "ok"}
         assert server.post("/completion", prompt="a")["content"] == text
         statuses = [server.http.get(path).status_code for path in ("/slots", "/metrics", "/")]
-        statuses += [server.http.post(path).status_code for path in ("/props", "/v1/embeddings")]
+        statuses += [
+            server.http.post(path, json={}).status_code for path in ("/props", "/v1/embeddings")
+        ]
         assert statuses == [501, 501, 404, 501, 501]

@@ -46,6 +46,9 @@ _RELEVANT = {
 _MOST_CELLS = 2**16
 _CHILD = (
     "import json, sys; task = json.load(sys.stdin); sys.path[:] = task.pop('python_path');"
+    # The package's own module stays empty, since importing the API would double the time.
+    "from importlib import util; spec = util.find_spec('paceline');"
+    "sys.modules[spec.name] = util.module_from_spec(spec);"
     f"from {__name__} import _perform; _perform(**task)"
 )
 _SOURCE_LINE = re.compile(r"^\S+\.(?:c|cpp|h):\d+: |^\s*what\(\):\s*")
