@@ -53,8 +53,9 @@ class Encoder:
             cut = (example.cut(self._ctx_size) for example in examples)
             groups.append([example for example in cut if example.has_loss.any()])
         if not any(groups):
-            raise records[0].refusal(
-                f"No record has a token to learn within a ctx_size of {self._ctx_size}."
+            raise PromptError(
+                f"{records[0].place} has no token to learn within a ctx_size of {self._ctx_size}, "
+                "nor has any other record."
             )
         if too_long:
             logger.warning(

@@ -54,7 +54,6 @@ class Learner:
         self._settings: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": plan.base.source.name,
             "r": options.rank,
             "lora_alpha": options.alpha,
             "target_modules": plan.modules,
@@ -64,8 +63,8 @@ class Learner:
             # transformers renamed it in the course of version 5.
             enable = getattr(self._model, "activation_checkpointing_enable", None)
             (enable or self._model.gradient_checkpointing_enable)()
-        settings = peft.LoraConfig(**self._settings)
-        adapted = peft.get_peft_model(self._model, settings)
+        adapted = peft.get_peft_model(self._model, peft.LoraConfig(**self._settings))
+        self._settings["base_model_name_or_path"] = plan.base.source.name
         # By the names that PEFT gives them in its files.
         self._factors: dict[str, torch.nn.Parameter] = {
             name.replace(".default.", "."): factor

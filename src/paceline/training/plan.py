@@ -104,8 +104,8 @@ def _split(
     groups: list[list[Example]], recipe: Recipe
 ) -> tuple[list[list[Example]], list[list[Example]]]:
     count = min(round(recipe.val_split * len(groups)), len(groups) - 1)
-    mixed = [groups[index] for index in shuffled(len(groups), recipe.seed, "split")]
-    return mixed[count:], mixed[:count]
+    order = shuffled(len(groups), recipe.seed, "split")
+    return [groups[i] for i in sorted(order[count:])], [groups[i] for i in order[:count]]
 
 
 def _contents(records: Sequence[Record]) -> list[object]:

@@ -1,0 +1,109 @@
+"""Adapters that PEFT saved, as GGUF."""
+
+import warnings
+
+import numpy as np
+import peft
+import pytest
+import safetensors.numpy
+import torch
+import transformers
+
+from models.checkpoints import edit_json, write_checkpoint
+from paceline import LLM, ModelError
+from paceline.models.convert.adapter import SETTINGS_FILE, WEIGHTS_FILE, convert_adapter
+
+PROMPT = list(range(100, 200, 5))
+UNEVEN = {
+    "rank_pattern": {"k_proj": 2, "layers.1.mlp.up_proj": 6},
+    "alpha_pattern": {r"0\..*_proj": 3, "v_proj": 20},
+}
+
+
+def save_adapter(base, folder, **settings):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **settings}
+    with warnings.catch_warnings(action="ignore"):
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**settings))
+        for factor in filter(lambda each: each.requires_grad, adapted.parameters()):
+            torch.nn.init.normal_(factor, std=0.1)
+        adapted.save_pretrained(folder)
+    return adapted
+
+
+def paceline_logprobs(llm, **options):
+    reply = llm.generate(PROMPT, max_tokens=1, top_logprobs=352, **options)
+    return np.array(
+        [p for _, p in sorted((t.id, t.logprob) for t in reply.logprobs[0].top_logprobs)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "float_type", "settings"),
+    [
+        ("llama3", "F32", UNEVEN),
+        ("llama2", "F16", {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
+        ("qwen2", "BF16", {}),
+        ("qwen3", "F32", {"use_rslora": True, **UNEVEN}),
+    ],
+)
+def test_it_changes_the_logits_as_peft_does(tmp_path, out, family, float_type, settings):
+    write_checkpoint(base := tmp_path / "base", family)
+    adapted = save_adapter(base, tmp_path / "adapter", **settings)
+    with torch.no_grad():
+        expected = adapted(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0).numpy()
+    convert_adapter(tmp_path / "adapter", out, float_type=float_type)
+    with LLM(f"{base}:F32", lora=out, threads=1, ctx_size=64, spec_type="none") as llm:
+        assert np.abs(paceline_logprobs(llm, lora={0: 0}) - expected).max() > 1
+        np.testing.assert_allclose(paceline_logprobs(llm), expected, atol=0.05)
+
+
+@pytest.fixture
+def adapter(model, tmp_path):
+    save_adapter(model, tmp_path / "adapter", target_modules=["q_proj"])
+    return tmp_path / "adapter"
+
+
+def test_only_the_config_of_a_base_on_the_hub_is_fetched(hub, model, adapter, out):
+    hub.add_folder("owner/base", model)
+    edit_json(adapter / SETTINGS_FILE, base_model_name_or_path="owner/base")
+    convert_adapter(adapter, out)
+    convert_adapter(adapter, out, offline=True)
+    assert hub.fetched() == ["config.json"]
+
+
+def test_what_libllama_cannot_apply_is_refused_by_name(adapter, out):
+    original = (adapter / SETTINGS_FILE).read_bytes()
+    for setting, reason in [
+        ({"use_dora": True}, "DoRA"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"lora_bias": True}, "biases"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        ({"alpha_pattern": {"(": 1}}, "no valid alpha_pattern"),
+        ({"r": 5}, "has the shape"),
+        ({"base_model_name_or_path": "/moved/away"}, "give it as base"),
+    ]:
+        edit_json(adapter / SETTINGS_FILE, **setting)
+        with pytest.raises(ModelError, match=reason):
+            convert_adapter(adapter, out)
+        (adapter / SETTINGS_FILE).write_bytes(original)
+    assert not out.exists()
+
+
+def test_tensors_that_do_not_fit_are_refused_by_name(adapter, out):
+    tensors = safetensors.numpy.load((adapter / WEIGHTS_FILE).read_bytes())
+    first, *rest = tensors
+    head = {"lm_head.lora_A.weight": np.ones((4, 64)), "lm_head.lora_B.weight": np.ones((352, 4))}
+    for changed, reason in [
+        (tensors | {"model.layers.0.self_attn.q_proj.base_layer.bias": np.ones(64)}, "bias"),
+        ({name: tensors[name] for name in rest}, "only one of the two factors"),
+        (tensors | {first: tensors[first] * np.nan}, "not finite"),
+        (tensors | head, "embedding and head are one"),
+        ({}, "no tensors"),
+    ]:
+        singles = {name: values.astype(np.float32) for name, values in changed.items()}
+        safetensors.numpy.save_file(singles, adapter / WEIGHTS_FILE)
+        with pytest.raises(ModelError, match=reason):
+            convert_adapter(adapter, out)
