@@ -14,11 +14,9 @@ import threading
 import pytest
 from click.testing import CliRunner
 
-from paceline import LLM, OptionError, list_devices
+from paceline import LLM, OptionError, RpcWorker, WorkerError, list_devices
 from paceline.cli.run import run
-from paceline.cluster.worker import RpcWorker
 from paceline.native import rpc
-from paceline.native.rpc import WorkerError
 
 GREEDY = {"max_tokens": 24, "temperature": 0, "ignore_eos": True}
 
