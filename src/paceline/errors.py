@@ -31,6 +31,10 @@ class ResourceError(PacelineError):
     """Memory or disk space is too short."""
 
 
+class WorkerError(PacelineError):
+    """An RPC worker cannot be used, or cannot be started."""
+
+
 class CacheError(PacelineError):
     """A conversation cannot be saved or restored."""
 

@@ -10,10 +10,15 @@ import click
 import paceline
 from paceline.cli.bench import bench
 from paceline.cli.cache import cache
+from paceline.cli.convert import convert
 from paceline.cli.embed import embed, rerank
+from paceline.cli.finetune import finetune
 from paceline.cli.fit import fit
+from paceline.cli.imatrix import imatrix
 from paceline.cli.models import models
 from paceline.cli.pull import pull
+from paceline.cli.quantize import quantize
+from paceline.cli.rpc_server import rpc_server
 from paceline.cli.run import run
 from paceline.cli.serve import serve
 from paceline.errors import OptionError, PacelineError
@@ -24,7 +29,10 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 @click.group(
-    commands=[run, serve, embed, rerank, pull, models, cache, bench, fit],
+    commands=[
+        *(run, serve, embed, rerank, bench, cache, rpc_server),
+        *(pull, models, fit, convert, quantize, imatrix, finetune),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(paceline.__version__, prog_name="paceline")

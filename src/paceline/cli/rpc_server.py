@@ -10,7 +10,7 @@ import click
 from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import describe_device, start_log
 from paceline.cluster.worker import RpcWorker
-from paceline.native.rpc import WorkerError
+from paceline.errors import WorkerError
 from paceline.options.rpc import WorkerOptions
 
 _flags = FlagSet(WorkerOptions)

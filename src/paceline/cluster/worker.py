@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
+from paceline.errors import WorkerError
 from paceline.folders import cache_folder
 from paceline.native.devices import Device, choose_gpus, list_devices
 from paceline.native.host import default_threads
-from paceline.native.rpc import WorkerError
 from paceline.native.rpc_server import RpcServer
 from paceline.options.rpc import WorkerOptions
 

@@ -12,12 +12,11 @@ import threading
 import weakref
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_char_p, c_size_t, c_uint32, c_void_p
-from functools import cache
 from typing import Any
 
 import psutil
 
-from paceline.errors import PacelineError
+from paceline.errors import WorkerError
 from paceline.native.library import bind, llama
 
 _VERSION = (10, 0)
@@ -31,10 +30,6 @@ _device_count = bind("ggml_backend_reg_dev_count", c_size_t, c_void_p)
 _device = bind("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
 _free_backend = bind("ggml_backend_free", None, c_void_p)
 _set_abort_callback = bind("ggml_set_abort_callback", c_void_p, c_void_p)
-
-
-class WorkerError(PacelineError):
-    """An RPC worker cannot be used, or cannot be started."""
 
 
 def bind_rpc(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
@@ -66,7 +61,7 @@ class Connection:
         self.address = address
         open_backend = bind_rpc("init", c_void_p, c_char_p, c_uint32)
         peer = _greet(address)
-        _explain_aborts()
+        _set_abort_callback(_abort_callback)
         if not (backend := open_backend(address.encode(), 0)):
             raise WorkerError(f"The RPC worker at {address} has gone away.")
         weakref.finalize(self, _free_backend, backend)
@@ -138,12 +133,6 @@ def _greet(address: str) -> tuple[str, int]:
     return peer
 
 
-@cache
-def _explain_aborts() -> None:
-    _set_abort_callback(_before_abort)
-
-
-@CFUNCTYPE(None, c_char_p)
 def _before_abort(message: bytes) -> None:
     """ggml gives up on a thread of its own, while the caller waits for an answer that cannot come.
     So nothing can be raised; all that is left is to say why, and to end without a core dump."""
@@ -158,3 +147,6 @@ def _before_abort(message: bytes) -> None:
         sys.stdout.flush()
     finally:
         os._exit(1)
+
+
+_abort_callback = CFUNCTYPE(None, c_char_p)(_before_abort)

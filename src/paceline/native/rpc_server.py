@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_size_t, c_void_p
 from pathlib import Path
 
+from paceline.errors import WorkerError
 from paceline.native.devices import Device
-from paceline.native.rpc import WorkerError, bind_rpc, borrow_socket, own_sockets
+from paceline.native.rpc import bind_rpc, borrow_socket, own_sockets
 
 _POLL = 0.01  # seconds
 _LAST_PASS = 60  # seconds for a client's pass that has begun

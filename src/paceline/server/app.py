@@ -10,7 +10,6 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-import paceline
 from paceline.errors import PacelineError
 from paceline.options import RequestOptions
 from paceline.server import (
@@ -28,6 +27,7 @@ from paceline.server import (
 from paceline.server.access import Access
 from paceline.server.errors import HttpError
 from paceline.server.service import Service
+from paceline.version import __version__
 
 _MODULES = (
     native,
@@ -86,7 +86,7 @@ def create_app(service: Service, keys: list[str]) -> FastAPI:
     prefix = service.options.api_prefix.rstrip("/")
     app = _App(
         title="Paceline",
-        version=paceline.__version__,
+        version=__version__,
         openapi_url=f"{prefix}/openapi.json",
         docs_url=None,  # both pages load scripts from elsewhere
         redoc_url=None,

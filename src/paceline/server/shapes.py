@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import paceline
 from paceline.engine.results import Reply
 from paceline.options import RequestOptions
 from paceline.options.sampling import SamplingOptions
 from paceline.sampling.logprobs import TokenLogprob
+from paceline.version import __version__
 
-BUILD = f"b0-paceline-{paceline.__version__}"  # llama-server's clients expect the b
+BUILD = f"b0-paceline-{__version__}"  # llama-server's clients expect the b
 
 
 def probabilities(entries: Sequence[TokenLogprob], options: RequestOptions) -> list[dict[str, Any]]:
