@@ -46,7 +46,7 @@ def test_logits_agree_with_a_float64_reference(folder, monkeypatch, family, targ
 def test_byte_level_tokens_agree_with_the_tokenizers_library(folder, family):
     write_checkpoint(folder, family)
     text = f"{PROSE}<think> the<|endoftext|>"
-    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert stock.tokenize(resolve_model(f"{folder}:F16"), text) == list(original.encode(text).ids)
 
 

@@ -106,6 +106,7 @@ def test_bad_requests_are_explained(folder, tmp_path):
         (f"{folder}:Q8_0", {}, "without a tag"),
         (folder, {"outfile": folder / "model.safetensors"}, "replace the input"),
         (folder, {"outfile": "absent/x.gguf"}, "no folder absent"),
+        (folder, {"outfile": "absent/"}, "no such folder"),
         (folder, {"split_max_size": "big"}, "K, M or G"),
         (folder, {"base": "acme/tiny"}, "base does not apply"),
     ):

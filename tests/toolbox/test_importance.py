@@ -1,5 +1,7 @@
+import itertools
 import json
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from paceline.cli.imatrix import imatrix as command
 from paceline.errors import ModelError, OptionError, PromptError
 from paceline.toolbox.importance import imatrix
 from paceline.toolbox.importance.formats import read_matrix
+from paceline.toolbox.importance.meter import Meter
 
 CHUNK = 32
 TEXT = "the quick brown fox jumps over the lazy dog, and then rests in the thin shade. " * 3
@@ -76,7 +79,8 @@ def test_perplexity_is_that_of_the_second_halves(tiny, text, measured, tmp_path)
 
 def test_a_run_in_parts_adds_up_to_the_whole(tiny, text, measured, tmp_path):
     first, both, last = tmp_path / "first.dat", tmp_path / "both.gguf", tmp_path / "last.gguf"
-    imatrix(tiny(), text, first, chunks=2, output_format="dat", **SMALL)
+    imatrix(tiny(), text, first, chunks=2, **SMALL)
+    assert not first.read_bytes().startswith(b"GGUF")
     imatrix(tiny(), text, both, from_chunk=2, chunks=1, in_file=first, **SMALL)
     assert_same_means(both, measured.path)
 
@@ -85,6 +89,23 @@ def test_a_run_in_parts_adds_up_to_the_whole(tiny, text, measured, tmp_path):
     imatrix(tiny(), text, last, chunk=2, chunks=1, **SMALL)
     assert imatrix(in_file=[f"{both}.at_2", last], output=both).chunks == 3
     assert_same_means(both, measured.path)
+
+
+def test_an_interruption_keeps_the_earlier_matrix_and_the_work_so_far(tiny, text, tmp_path):
+    out, partial = tmp_path / "out.gguf", tmp_path / "out.gguf.partial"
+    out.write_text("earlier")
+    real, calls = Meter.measure, itertools.count()
+
+    def two_chunks(meter, chunk):
+        if next(calls) == 2:
+            raise MemoryError
+        return real(meter, chunk)
+
+    with mock.patch.object(Meter, "measure", two_chunks), pytest.raises(MemoryError):
+        imatrix(tiny(), text, out, chunks=3, output_frequency=1, **SMALL)
+    assert (out.read_text(), read_matrix(partial).chunks) == ("earlier", 2)
+    imatrix(tiny(), text, out, chunks=3, output_frequency=1, **SMALL)
+    assert list(tmp_path.iterdir()) == [out]
 
 
 def test_dat_is_laid_out_as_llama_cpp_reads_it(measured, tmp_path):
@@ -141,6 +162,7 @@ def test_bad_requests_are_explained(tiny, text, measured, tmp_path):
         (OptionError, "'gguf' or 'dat'", {"output_format": "csv"}),
         (OptionError, "did you mean 'chunks'", {"chunkss": 1}),
         (OptionError, "Give a text", {"file": None}),
+        (OptionError, "Give the model a text", {"file": None, "in_file": measured.path}),
         (OptionError, "no MTP layer", {"nextn": True}),
         (OptionError, "replace the input", {"output": text}),
         (OptionError, "replace the input", {"output": measured.path, "in_file": measured.path}),

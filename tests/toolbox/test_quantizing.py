@@ -2,10 +2,13 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 from gguf import GGMLQuantizationType, dequantize
@@ -21,6 +24,7 @@ from paceline.toolbox.importance.formats import write_dat, write_gguf
 from paceline.toolbox.importance.matrix import Entry, Matrix
 from paceline.toolbox.quantizing import quantize
 from support.hub import stand_in_hub
+from support.serving import eventually
 
 DOWN, UP = "blk.0.ffn_down.weight", "blk.0.ffn_up.weight"
 LOUD = slice(None, None, 16)  # the columns that the importance matrix favours
@@ -158,6 +162,29 @@ def test_a_name_without_a_tag_gives_the_floats(tiny, tmp_path):
         for name, expected in (("acme/x-GGUF", "F32"), ("acme/tiny", "BF16")):
             planned = quantize(name, None, "Q4_0", dry_run=True).tensors
             assert next(each for each in planned if each.name == UP).source_type == expected
+
+
+def test_a_folders_safetensors_are_read_and_never_replaced(tiny, tmp_path, monkeypatch):
+    write_checkpoint(folder := tmp_path / "model")
+    with stand_in_hub(tmp_path / "caches"):
+        monkeypatch.setenv("HOME", str(tmp_path))
+        expected = quantize(folder, "~/first.gguf", "Q8_0").paths[0].read_bytes()
+        (folder / "old-F16.gguf").write_bytes(tiny().read_bytes())
+        assert quantize(folder, tmp_path / "second.gguf", "Q8_0").paths[0].read_bytes() == expected
+        for name in ("model.safetensors", "config.json", "tokenizer.json"):
+            with pytest.raises(OptionError, match="replace the input"):
+                quantize(folder, folder / name, "Q8_0")
+
+
+def test_sigterm_ends_the_quantizer_and_leaves_nothing(smol, out):
+    words = [sys.executable, "-m", "paceline", "quantize", smol("F16"), out, "IQ3_S", "-t", "1"]
+    with subprocess.Popen(words) as process:
+        eventually(lambda: any(out.parent.glob(".*/*")))
+        (child,) = psutil.Process(process.pid).children()
+        process.terminate()
+    assert process.returncode == 143
+    assert not child.is_running()
+    assert not list(out.parent.iterdir())
 
 
 def test_bad_requests_are_explained(tiny, matrix, out):

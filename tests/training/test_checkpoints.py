@@ -121,6 +121,15 @@ def test_a_failed_write_leaves_the_checkpoint_before_it(job_that, model, data, o
     assert sorted(out.parent.iterdir()) == [data, out]
 
 
+def test_only_a_checkpoints_own_files_are_removed(job_that, out, tmp_path):
+    (foreign := tmp_path / "runs/step-000000500/notes.txt").parent.mkdir(parents=True)
+    foreign.touch()
+    job = job_that(FinetuneJob.pause, [1], checkpoint_dir=tmp_path / "runs")
+    (added := job.start().wait().checkpoint / "notes.txt").touch()
+    assert clear_checkpoint(out, checkpoint_dir=tmp_path / "runs")
+    assert set((tmp_path / "runs").glob("*/*")) == {foreign, added}
+
+
 def test_two_runs_cannot_share_a_checkpoint(job_that, model, data, out):
     job = job_that(lambda _job: finetune(model, data, out, **OPTIONS), after=[1])
     with pytest.raises(OptionError, match="Another run"):

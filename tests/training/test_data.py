@@ -50,6 +50,9 @@ def test_data_reads_the_same_however_it_was_saved(tmp_path, saved, name):
         ('{"messages": [{"content": "a"}]}', r"messages\[0\] needs a role"),
         ('{"messages": [{"role": "gpt", "content": "a"}]}', "the role 'gpt'"),
         (json.dumps(chat("a")), "no reply"),
+        (json.dumps(chat("a", None)), "an empty reply"),
+        ('{"messages": [{"role": "user", "content": "a", "weight": "0"}]}', "the weight '0'"),
+        (json.dumps(chat([{"type": "image_url", "image_url": "a"}], "b")), "only text is learned"),
     ],
     ids=lambda text: text[:24],
 )
@@ -67,7 +70,8 @@ def test_a_bad_record_is_named_by_its_line(data, layout, line, reason):
         ("data.json", b"[ ]", "is empty"),
         ("data.json", b'[{"text": "a"},', "does not end"),
         ("data.csv", b"text\na", "is a table"),
-        ("data.txt", b"caf\xe9 au lait", "not UTF-8"),
+        ("data.txt", b"tea\ncaf\xe9 au lait", "not UTF-8.*line 2"),
+        ("data.json", b'[{"text": "a"},\n{"text": "b', "Line 2 of"),
     ],
 )
 def test_a_file_without_usable_data_is_refused(tmp_path, name, content, reason):
@@ -157,7 +161,8 @@ def test_a_long_text_is_learned_in_windows(encode, learned, vocabulary):
 def test_a_long_conversation_is_cut_with_a_warning(encode, learned, caplog):
     examples = encode(chat("a", "b"), chat("a", "z" * 20), chat("z" * 20, "b"), ctx_size=12)
     assert list(map(learned, examples)) == [f"b{END}", "zzzz"]
-    assert "Line 2 of" in caplog.text
-    assert "2 such" in caplog.text
+    cut, left_out = caplog.messages
+    assert cut.startswith("Line 2 of") and "cut there (1 such" in cut
+    assert left_out.startswith("Line 3 of") and "no reply fits (1 such" in left_out
     with pytest.raises(PromptError, match="within a ctx_size of 4"):
         encode(chat("a", "b"), ctx_size=4)

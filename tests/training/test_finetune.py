@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -100,6 +101,7 @@ def test_mistakes_are_found_before_any_weights_are_fetched(hub, model, data, out
         ({"lr_min": 1}, OptionError, "should not exceed"),
         ({"eval_data": data, "val_split": 0.1}, OptionError, "cannot be combined"),
         ({"target_modules": "lm_head"}, OptionError, "choose from q_proj"),
+        ({"checkpoint_dir": out}, OptionError, "cannot be both"),
         ({"output": data}, OptionError, "replace the input"),
         ({"output": tmp_path / "absent/a.gguf"}, OptionError, "no folder"),
         ({"model": model, "output": model / "config.json"}, OptionError, "replace the input"),
@@ -119,10 +121,21 @@ def test_a_run_that_cannot_go_on_says_why_and_leaves_nothing(model, data, out):
         finetune(model, data, out, device="abacus", **QUICK)
     with pytest.raises(OptionError, match="diverged at step"):
         finetune(model, data, out, alpha=1e30, lr=1000, **QUICK)
+    unmeasurable = mock.patch("paceline.training.learner.Learner.measure", return_value=np.nan)
+    with unmeasurable, pytest.raises(OptionError, match="diverged at step"):
+        finetune(model, data, out, **QUICK | {"val_split": 0.5})
     short = mock.patch("paceline.training.learner.available_memory", return_value=1000)
     with short, pytest.raises(ResourceError, match="bfloat16"):
         finetune(model, data, out, **QUICK)
     assert list(out.parent.iterdir()) == [data]
+
+
+def test_an_adapter_may_lie_beside_its_model(model, data, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    for _ in range(2):
+        adapter = finetune(folder, data, folder / "tuned.gguf", **QUICK).adapter
+    with LLM(folder, lora=adapter) as llm:
+        assert llm.generate("a", max_tokens=1).token_ids
 
 
 def test_without_torch_the_error_names_the_extra():

@@ -51,7 +51,7 @@ def finetune(
             clear_checkpoint(output, checkpoint_dir=keywords.get("checkpoint_dir"))
         try:
             result = job.start().wait()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # Ctrl-C, or SIGTERM
             job.pause()
             click.echo("Pausing...", err=True)
             result = job.wait()

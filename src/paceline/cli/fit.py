@@ -51,4 +51,4 @@ def fit(arguments: tuple[str, ...], as_json: bool, **values: Any) -> None:
     if result.advice:
         click.echo(result.advice)
     if result.largest_ctx_size:
-        click.echo(f"The largest context that fits is {result.largest_ctx_size:,} tokens.")
+        click.echo(f"The context can have up to {result.largest_ctx_size:,} tokens.")

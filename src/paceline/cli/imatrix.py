@@ -40,6 +40,8 @@ def imatrix(arguments: tuple[str, ...], as_json: bool, **values: Any) -> None:
         if rest:
             raise click.UsageError(f"Give one model; {rest[0]!r} is one argument too many.")
         keywords |= load_keywords
+    else:
+        keywords["model"] = next(iter(arguments), values["model"])
     result = importance.imatrix(**keywords)
     if as_json:
         click.echo(json.dumps(asdict(result), default=str))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -42,6 +43,8 @@ def cli() -> None:
 
 def main() -> NoReturn:
     """Run a command. A failure is one line on stderr, never a traceback."""
+    # By unwinding, so that children end and unfinished files go.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         status = cli.main(prog_name="paceline", standalone_mode=False)
         sys.stdout.flush()

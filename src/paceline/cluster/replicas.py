@@ -5,6 +5,7 @@ serve run paceline.cluster.replicas:build_app model=model.gguf replicas=4
 
 import importlib.util
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.errors import OptionError, PacelineError
@@ -30,6 +31,10 @@ def build_app(keywords: Mapping[str, Any]) -> "Application":
     sorted_out = _sort_out(keywords)
     shape = ReplicaOptions.parse(sorted_out[ReplicaOptions])
     load = LoadOptions.parse(sorted_out[LoadOptions])
+    # A replica has a working folder of its own.
+    named = {name: getattr(load, name) for name in ("model", "spec_draft_model", "mmproj")}
+    paths = {name: Path(value) for name, value in named.items() if value}
+    load = load.model_copy(update={k: str(v.absolute()) for k, v in paths.items() if v.exists()})
     defaults = RequestOptions.parse(sorted_out[RequestOptions])
     options = ServerOptions.parse(sorted_out[ServerOptions])
     for name in _LISTENING:

@@ -35,8 +35,11 @@ class Plan(NamedTuple):
             return None
         name = overfull(self.footprint, self.room)[0]
         usage, where = self.footprint[name], "memory" if name == HOST else f"{name}'s memory"
-        advice = ["lower ctx_size", "set cache_type_k and cache_type_v to q8_0"]
-        advice = advice if usage.needed - usage.context <= self.room[name] else []
+        options, advice = self.simulation.options, []
+        if usage.weights - usage.mapped < self.room[name]:
+            advice.append("lower ctx_size")
+            if options.cache_type_k in ("f32", "f16", "bf16"):
+                advice.append("set cache_type_k and cache_type_v to q8_0")
         advice += ["lower gpu_layers"] * (name != HOST)
         advice += ["do without the drafter"] * bool(self.simulation.draft_options)
         advice += ["lower ubatch_size"] * (usage.compute > usage.needed / 4)

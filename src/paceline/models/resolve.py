@@ -13,11 +13,12 @@ from paceline.models.hub_cache import RepoCache, Snapshot
 from paceline.models.hub_settings import offline_by_environment
 from paceline.models.projectors import choose_projector, obtain_projector
 from paceline.models.request import Request, find_ready, obtain
-from paceline.models.selection import DEFAULT_TAG, variants
+from paceline.models.selection import DEFAULT_TAG, holds_no_model, variants
 from paceline.models.shards import first_of_complete_set
 from paceline.models.source import Source, scan_files
 from paceline.models.storage import explain_os_errors
 from paceline.models.urls import UrlModel
+from paceline.options.base import home_expanded
 
 logger = logging.getLogger(__name__)
 
@@ -127,14 +128,14 @@ def _parse(name: str | os.PathLike[str]) -> tuple[Path | RepoCache | UrlModel, s
     if text.lower().startswith(("http://", "https://")):
         return UrlModel(text), None
     with explain_os_errors(f"get {text}"):
-        if (path := _as_path(text)).is_dir() or path.is_file():
+        if (path := home_expanded(text)).is_dir() or path.is_file():
             return path, None
         if path.exists():
             raise ModelError(f"{text} is not a regular file.")
         base, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
-        if base and _as_path(base).is_dir():
-            return _as_path(base), tag or None
-        if base and _as_path(base).is_file():
+        if base and home_expanded(base).is_dir():
+            return home_expanded(base), tag or None
+        if base and home_expanded(base).is_file():
             raise ModelNotFoundError(f"{base} is a single file, so it takes no :{tag}.")
         if text.lower().endswith(".gguf") or not isinstance(name, str):
             raise ModelNotFoundError(f"There is no file or folder {text}.")
@@ -145,14 +146,12 @@ def _parse(name: str | os.PathLike[str]) -> tuple[Path | RepoCache | UrlModel, s
     )
 
 
-def _as_path(text: str) -> Path:
-    # Path.expanduser raises for an unknown user, where this leaves the name alone.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
-
-
 def _folder_source(folder: Path) -> Source:
     folder = folder.resolve()
-    return Source(str(folder), folder, scan_files(folder, depth=2))
+    files = scan_files(folder, depth=2)
+    # A tool may have written its result beside the model that it was made from.
+    kept = {name: file for name, file in files.items() if not holds_no_model(folder / name)}
+    return Source(str(folder), folder, kept)
 
 
 def _from_url(model: UrlModel, request: Request, network: _Network) -> Path:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from paceline.errors import ModelNotFoundError
@@ -19,6 +20,7 @@ def _word(pattern: str) -> re.Pattern[str]:
 _TAG = _word(r"(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?|F8_E4M3)")
 _DRAFT = _word(r"draft(?:er)?|mtp|eagle-?\d?|dflash\d?|dspark")
 _ACCESSORY = re.compile(r"mmproj|projector|imatrix", re.IGNORECASE)
+_OTHER_TYPE = re.compile(rb"general\.type\x08\0{3}\x07\0{7}(?:adapter|imatrix)")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,14 @@ class Variant:
         """Whether `tag` is ours whole, perhaps with neighbouring words as in `i1-Q4_K_M`."""
         has_our_tag = self.tag.upper() in (tag.upper(), *_TAG.findall(tag.upper()))
         return has_our_tag and _word(re.escape(tag)).search(self.stem) is not None
+
+
+def holds_no_model(file: Path) -> bool:
+    """Whether it says that it is an adapter or an importance matrix, as those do at their start."""
+    if file.suffix.lower() != ".gguf":
+        return False
+    with file.open("rb") as stream:
+        return _OTHER_TYPE.search(stream.read(512)) is not None
 
 
 def variants(source: Source) -> list[Variant]:

@@ -1,8 +1,10 @@
 """The model to measure or quantize, which a name without a tag should give at full precision."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
+from paceline.errors import ModelError
 from paceline.models import selection
 from paceline.models.hub_cache import RepoCache
 from paceline.models.originals import read_original
@@ -34,18 +36,30 @@ def resolve_unquantized(
             name, hf_file=hf_file, hf_token=hf_token, offline=offline, progress=progress
         )
 
+    place, _ = _parse(name)
+
     def obtain_floats(source: Source) -> Path:
-        return obtain(source, Request(_float_tag(source), None, draft=False, progress=progress))
+        offered = selection.candidates(source, draft=False)
+        tag = next((tag for tag in _FLOAT_TAGS if selection.match(offered, tag)), None)
+        # In a folder, a GGUF file may be an old conversion of the safetensors beside it.
+        if not (tag and isinstance(place, RepoCache)) and (dtype := _convertible(source, offered)):
+            originals = {k: v for k, v in source.files.items() if not k.lower().endswith(".gguf")}
+            source, tag = replace(source, files=originals), dtype
+        return obtain(source, Request(tag, None, draft=False, progress=progress))
 
     return read_original(name, obtain_floats, hf_token=hf_token, offline=offline, progress=progress)
 
 
-def _float_tag(source: Source) -> str | None:
-    if offered := selection.candidates(source, draft=False):
-        return next((tag for tag in _FLOAT_TAGS if selection.match(offered, tag)), None)
+def _convertible(source: Source, offered: list[selection.Variant]) -> str | None:
+    """The type of its safetensors. If they cannot be converted, a GGUF file has to do."""
     if not any(name.endswith(".safetensors") for name in source.files):
         return None
 
     from paceline.models.convert.checkpoint import read_checkpoint
 
-    return read_checkpoint(source).tensors[0].dtype
+    try:
+        return read_checkpoint(source).tensors[0].dtype
+    except ModelError:
+        if offered:
+            return None
+        raise

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from paceline.errors import OptionError
 
@@ -41,6 +42,11 @@ def option(
     return field
 
 
+def home_expanded(name: str | os.PathLike[str]) -> Path:
+    # Path.expanduser raises for an unknown user, where this leaves the name alone.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def _split_commas(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
     return [
@@ -55,6 +61,7 @@ def _split_commas(value: Any) -> Any:
 Name = Annotated[
     str, BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name)
 ]
+UserPath = Annotated[Path, AfterValidator(home_expanded)]
 CommaSeparated = BeforeValidator(_split_commas)
 Names = Annotated[tuple[str, ...], CommaSeparated]
 
@@ -152,4 +159,7 @@ def _describe(
     if not location:
         return f"{reason}."
     name = str(location[0])
-    return f"Invalid {spellings[name]} {values[name]!r:.80}: {reason}."
+    given = values[name]
+    if isinstance(given, tuple) and len(given) == 1:  # as a flag that may be repeated gives it
+        given = given[0]
+    return f"Invalid {spellings[name]} {given!r:.80}: {reason}."

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from paceline.options import base
-from paceline.options.base import Name
+from paceline.options.base import Name, UserPath, home_expanded
 from paceline.options.hub import HubOptions
 
 option = partial(base.option, variable=False)
@@ -25,8 +25,14 @@ def _parse_size(text: Any) -> Any:
     return int(size[1]) * _UNITS[size[2]]
 
 
+def _existing_if_folder(name: Any) -> Any:
+    if isinstance(name, str) and name.endswith("/") and not home_expanded(name).is_dir():
+        raise ValueError("there is no such folder")
+    return name
+
+
 class ConvertOptions(HubOptions):
-    outfile: Path = option(
+    outfile: Annotated[UserPath, BeforeValidator(_existing_if_folder)] = option(
         Path(), "The file to write, or a folder for NAME-TYPE.gguf. {ftype} stands for the type."
     )
     outtype: Annotated[

@@ -7,16 +7,20 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from paceline.options import base
-from paceline.options.base import CommaSeparated, Options
+from paceline.options.base import CommaSeparated, Options, UserPath
 
 option = partial(base.option, variable=False)
 
 
 class ImatrixOptions(Options):
-    file: Path | None = option(None, "The text to measure on.", "-f")
-    output: Path = option(Path("imatrix.gguf"), "The file to write.", "-o --output-file")
-    output_format: Literal["gguf", "dat"] = option("gguf", "Its format; dat is the older one.")
-    output_frequency: int = option(10, "Write it after every N chunks.", "-ofreq", ge=1)
+    file: UserPath | None = option(None, "The text to measure on.", "-f")
+    output: UserPath = option(Path("imatrix.gguf"), "The file to write.", "-o --output-file")
+    output_format: Literal["gguf", "dat"] = option(
+        "gguf", "Its format; dat is the older one, and the default for a .dat name."
+    )
+    output_frequency: int = option(
+        10, "Until it is done, write OUTPUT.partial after every N chunks.", "-ofreq", ge=1
+    )
     save_frequency: int = option(0, "Also keep OUTPUT.at_CHUNK after every N; 0 is never.", ge=0)
     chunk: int = option(0, "Skip this many chunks of the text.", "--from-chunk", ge=0)
     chunks: int = option(-1, "The most chunks to measure; -1 is all.", ge=-1)
@@ -24,8 +28,13 @@ class ImatrixOptions(Options):
     nextn: bool = option(False, "Measure the model's MTP layer too.")
     ppl: bool = option(True, "Report the perplexity on the text.")
     parse_special: bool = option(False, "Read the texts of control tokens as those tokens.")
-    in_file: Annotated[tuple[Path, ...], CommaSeparated] = option((), "Matrices to add in.")
+    in_file: Annotated[tuple[UserPath, ...], CommaSeparated] = option((), "Matrices to add in.")
     show_statistics: bool = option(False, "Describe each tensor; without a text, write nothing.")
+
+    @property
+    def chosen_format(self) -> str:
+        is_implied = self.output.suffix == ".dat" and "output_format" not in self.model_fields_set
+        return "dat" if is_implied else self.output_format
 
     @model_validator(mode="after")
     def _has_work(self) -> Self:

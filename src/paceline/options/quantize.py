@@ -2,13 +2,12 @@
 
 import re
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from paceline.options import base
-from paceline.options.base import CommaSeparated, Names
+from paceline.options.base import CommaSeparated, Names, UserPath
 from paceline.options.hub import HubOptions
 from paceline.options.load import MetadataOverride, _pairs, _parse_override
 
@@ -59,7 +58,7 @@ _Items = BeforeValidator(lambda value: [value] if isinstance(value, str) else _p
 
 class QuantizeOptions(HubOptions):
     hf_file: str | None = option(None, "The file to take from the repository.", "-hff")
-    imatrix: Path | None = option(None, "An importance matrix, in either format.")
+    imatrix: UserPath | None = option(None, "An importance matrix, in either format.")
     include_weights: Names = option((), "Use it only for tensors with this in their names.")
     exclude_weights: Names = option((), "Use it for all tensors but those.")
     pure: bool = option(False, "Give all matrices the base type, not the file type's mixture.")
@@ -70,7 +69,7 @@ class QuantizeOptions(HubOptions):
     tensor_type: Annotated[
         tuple[Annotated[TypeRule, BeforeValidator(_parse_rule)], ...], _Items
     ] = option((), "PATTERN=TYPE, for the tensors that a regular expression is found in.")
-    tensor_type_file: Path | None = option(None, "More of those, set apart by white space.")
+    tensor_type_file: UserPath | None = option(None, "More of those, set apart by white space.")
     prune_layers: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], CommaSeparated] = (
         option((), "Layers to leave out, counted from 0.")
     )

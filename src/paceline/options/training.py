@@ -1,11 +1,10 @@
 """The options of fine-tuning."""
 
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from paceline.options.base import Names, Options, option
+from paceline.options.base import Names, Options, UserPath, option
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -70,11 +69,11 @@ class Recipe(Options):
 
 
 class TrainingOptions(Recipe):
-    eval_data: Path | None = _flag_only(None, "A file of examples to evaluate on.")
+    eval_data: UserPath | None = _flag_only(None, "A file of examples to evaluate on.")
     chat_template: str | None = option(None, "Jinja source or a name, to replace the model's.")
-    chat_template_file: Path | None = option(None, "A file with that source.")
+    chat_template_file: UserPath | None = option(None, "A file with that source.")
 
-    checkpoint_dir: Path | None = _flag_only(
+    checkpoint_dir: UserPath | None = _flag_only(
         None, "The folder for checkpoints; OUTPUT.checkpoint if unset."
     )
     checkpoint_steps: int = _flag_only(

@@ -52,12 +52,10 @@ def convert(
         offline=options.offline,
         progress=shown,
     )
-    # A GGUF file beside the weights is an earlier output.
-    inputs = [source.folder / name for name in source.files if not name.endswith(".gguf")]
     with explain_os_errors(f"write {options.outfile}"):
         if checkpoint is None:
-            return _write_adapter(source, inputs, options)
-        return _write_model(checkpoint, inputs, options, shown)
+            return _write_adapter(source, options)
+        return _write_model(checkpoint, options, shown)
 
 
 def _read(source: Source, options: ConvertOptions) -> tuple[Source, Checkpoint | None]:
@@ -78,9 +76,7 @@ def _read(source: Source, options: ConvertOptions) -> tuple[Source, Checkpoint |
     return source, read_checkpoint(source, with_weights=not options.vocab_only)
 
 
-def _write_model(
-    checkpoint: Checkpoint, inputs: list[Path], options: ConvertOptions, shown: bool
-) -> WrittenModel:
+def _write_model(checkpoint: Checkpoint, options: ConvertOptions, shown: bool) -> WrittenModel:
     is_bf16 = bool(checkpoint.tensors) and checkpoint.tensors[0].dtype == "BF16"
     type_name = _type_name(options, auto="BF16" if is_bf16 else "F16")
     out = _output_path(checkpoint.name, "vocab" if options.vocab_only else type_name, options)
@@ -90,17 +86,17 @@ def _write_model(
         shard_tensors=options.split_max_tensors,
         shard_size=options.split_max_size,
     )
-    check_output(out, inputs)
+    check_output(out)
     if not options.dry_run:
-        with atomic_output(out, inputs) as draft:
+        with atomic_output(out) as draft:
             writer.write(draft, progress=shown)
     return WrittenModel(writer.paths(out), type_name, writer.tensors)
 
 
-def _write_adapter(source: Source, inputs: list[Path], options: ConvertOptions) -> WrittenModel:
+def _write_adapter(source: Source, options: ConvertOptions) -> WrittenModel:
     type_name = _type_name(options, auto="F32")
     out = _output_path(Path(source.name).name, type_name, options)
-    check_output(out, inputs)
+    check_output(out)
 
     def write(path: Path) -> WrittenModel:
         given = options.model_dump(include={"base", "hf_token", "offline"})
@@ -110,7 +106,7 @@ def _write_adapter(source: Source, inputs: list[Path], options: ConvertOptions) 
     if options.dry_run:  # it is small, and has no plan apart from being written
         with tempfile.TemporaryDirectory() as scratch:
             return write(Path(scratch, out.name))
-    with atomic_output(out, inputs) as draft:
+    with atomic_output(out) as draft:
         return write(draft)
 
 

@@ -15,6 +15,7 @@ from paceline.models.storage import explain_os_errors, require_space
 from paceline.models.unquantized import resolve_unquantized
 from paceline.native.header import ModelFiles, read_headers
 from paceline.native.quantize import Importance, Plan, file_type_name
+from paceline.options.base import home_expanded
 from paceline.options.load import MetadataOverride
 from paceline.options.quantize import QuantizeOptions, TypeRule
 from paceline.toolbox.importance.formats import read_matrix
@@ -47,6 +48,7 @@ def quantize(
     options, type_name = QuantizeOptions.parse(keywords), file_type_name(type)
     if output is None and not options.dry_run:
         raise OptionError("Name the file to write, unless it is a dry run.")
+    out = None if output is None else home_expanded(output)
     rules, shown = options.tensor_type + _rules_in_file(options), shows_bars(progress)
     importance, provenance = _read_importance(options)
     hub = options.model_dump(include={"hf_file", "hf_token", "offline"})
@@ -60,7 +62,7 @@ def quantize(
     )
     _check_request(files, options, importance)
     source, inputs = files.paths[0], [*files.paths, options.imatrix, options.tensor_type_file]
-    outputs = [] if output is None else _output_paths(Path(output), files, options)
+    outputs = _output_paths(out, files, options) if out else []
     with explain_os_errors(f"write {output}"):
         for path in outputs:
             check_output(path, filter(None, inputs))
@@ -68,9 +70,9 @@ def quantize(
     plan = plan_in_subprocess(source, type_name, options, importance)
     _check_plan(plan, source, type_name, options)
     result = WrittenModel(outputs, type_name, plan.tensors, plan.lacks_importance)
-    if output is None or options.dry_run:
+    if out is None or options.dry_run:
         return result
-    with atomic_output(Path(output), filter(None, inputs)) as draft:
+    with atomic_output(out, filter(None, inputs)) as draft:
         size = result.size_bytes
         require_space(outputs[0].parent, size, f"quantize to {type_name}")
         quantize_in_subprocess(
@@ -145,8 +147,10 @@ def _check_request(files: ModelFiles, options: QuantizeOptions, importance: Impo
 
 def _check_plan(plan: Plan, source: Path, type_name: str, options: QuantizeOptions) -> None:
     if plan.lacks_importance and not options.dry_run:
+        is_adjusted = options.tensor_type or options.output_tensor_type
         raise OptionError(
-            f"{type_name} needs an importance matrix for this model; make one with "
+            f"{type_name}{' with these tensor types' if is_adjusted else ''} needs an importance "
+            "matrix for this model; make one with "
             "`paceline imatrix`, and give it as --imatrix."
         )
     for tensor in () if options.allow_requantize else plan.tensors:

@@ -11,6 +11,7 @@ _BYTE_ORDER_MARK = "\ufeff"
 _LINE_END = re.compile(r"\r\n?")
 # The control codes, less those found in logs: bell to carriage return, Ctrl-Z and escape.
 _BINARY = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_NOT_TEXT = re.compile(r"[\x00\udc80-\udcff]")
 _LATIN_TO_ARABIC = re.compile(r"[\x00-\u06ff]")
 
 
@@ -24,8 +25,10 @@ def decode_text(data: bytes, source: str) -> str:
             text = data.decode(encoding)
             if _is_text(text, encoding):
                 return _LINE_END.sub("\n", text.lstrip(_BYTE_ORDER_MARK))
+    line = _NOT_TEXT.split(data.decode(errors="surrogateescape"), 1)[0].count("\n") + 1
     raise PromptError(
-        f"Cannot read {source}, which is not UTF-8, UTF-16 or UTF-32 text; save it as UTF-8."
+        f"Cannot read {source}, which is not UTF-8, UTF-16 or UTF-32 text"
+        f"{f' (see line {line})' * (line > 1)}; save it as UTF-8."
     )
 
 

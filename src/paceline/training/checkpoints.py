@@ -5,13 +5,14 @@ Later releases must open what this one writes, so any change to it needs a new `
 
 import hashlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, NonNegativeInt, ValidationError
@@ -19,9 +20,12 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from paceline.errors import ModelError, OptionError
 from paceline.models.convert.adapter import SETTINGS_FILE, WEIGHTS_FILE
 from paceline.models.storage import explain_os_errors, publish, read_record
+from paceline.options.base import home_expanded
 
 FORMAT = 1
 OPTIMIZER_FILE = "optimizer.safetensors"
+
+_Name: TypeAlias = str | os.PathLike[str]
 
 _MANIFEST, _STATE, _LOCK = "manifest.json", "state.json", ".lock"
 _CONTENTS = (_STATE, SETTINGS_FILE, WEIGHTS_FILE, OPTIMIZER_FILE)
@@ -60,14 +64,16 @@ class Checkpoints:
     """The folder of one run. It may hold other files too, which are left alone."""
 
     folder: Path
+    is_users: bool
 
     @classmethod
-    def of(cls, output: Path, chosen: Path | None) -> "Checkpoints":
-        return cls((chosen or Path(f"{output}.checkpoint")).expanduser().absolute())
+    def of(cls, output: _Name, chosen: _Name | None) -> "Checkpoints":
+        folder = home_expanded(chosen or f"{Path(output)}.checkpoint")
+        return cls(folder.absolute(), is_users=bool(chosen))
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other runs out. A folder that is left empty goes away."""
+        """Keep other runs out. A folder of our own goes away if it is left empty."""
         lock = FileLock(self.folder / _LOCK, blocking=False)
         with explain_os_errors(f"keep checkpoints in {self.folder}"):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +87,8 @@ class Checkpoints:
             with suppress(OSError):
                 if not self._steps():
                     (self.folder / _LOCK).unlink()
-                    self.folder.rmdir()
+                    if not self.is_users:
+                        self.folder.rmdir()
             lock.release()
 
     def newest(self) -> Path | None:
@@ -90,7 +97,7 @@ class Checkpoints:
     def write(self, state: State, write_tensors: Callable[[Path], None]) -> Path:
         """It appears whole, and only then are the older ones removed."""
         draft, path = self.folder / _DRAFT, self.folder / f"step-{state.step:09}"
-        if path.is_dir():
+        if path in self._steps():
             return path
         with explain_os_errors(f"write the checkpoint {path}"):
             shutil.rmtree(draft, ignore_errors=True)
@@ -107,19 +114,35 @@ class Checkpoints:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
             for older in self._steps()[:-1]:
-                shutil.rmtree(older)
+                _remove(older)
         return path
 
     def clear(self) -> None:
         with explain_os_errors(f"clear {self.folder}"):
             shutil.rmtree(self.folder / _DRAFT, ignore_errors=True)
             for path in self._steps():
-                shutil.rmtree(path)
+                _remove(path)
 
     def _steps(self) -> list[Path]:
         found = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*/"))
         names = sorted(filter(None, found), key=lambda name: int(name[1]))
-        return [self.folder / name[0] for name in names]
+        folders = (self.folder / name[0] for name in names)
+        return [each for each in folders if _is_checkpoint(each)]
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Also if it is damaged, but not if another program has made a folder of such a name."""
+    return "sha256" in str(read_record(folder / _MANIFEST)) or all(
+        (folder / name).exists() for name in (_STATE, OPTIMIZER_FILE)
+    )
+
+
+def _remove(checkpoint: Path) -> None:
+    """Whatever a user has put there stays."""
+    for name in (*_CONTENTS, _MANIFEST):
+        (checkpoint / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        checkpoint.rmdir()
 
 
 def read_state(path: Path, fresh: State) -> State:

@@ -39,7 +39,8 @@ class Encoder:
     def encode(self, records: Sequence[Record]) -> list[list[Example]]:
         """In groups that a split must not part: a window of text, or all of a conversation."""
         groups: list[list[Example]] = []
-        too_long = []
+        cut_short: list[Record] = []
+        left_out: list[Record] = []
         for record in records:
             try:
                 if not record.messages:
@@ -48,22 +49,21 @@ class Encoder:
                 examples = self._conversation(record)
             except (PromptError, OptionError) as error:
                 raise record.refusal(error) from None
-            if any(len(example.tokens) > self._ctx_size for example in examples):
-                too_long.append(record)
             cut = (example.cut(self._ctx_size) for example in examples)
             groups.append([example for example in cut if example.has_loss.any()])
+            if any(len(example.tokens) > self._ctx_size for example in examples):
+                (cut_short if groups[-1] else left_out).append(record)
         if not any(groups):
             raise PromptError(
                 f"{records[0].place} has no token to learn within a ctx_size of {self._ctx_size}, "
                 "nor has any other record."
             )
-        if too_long:
-            logger.warning(
-                "%s is longer than the ctx_size of %d, and is cut there (%d such in all).",
-                too_long[0].place,
-                self._ctx_size,
-                len(too_long),
-            )
+        for too_long, fate in ((cut_short, "cut there"), (left_out, "left out, as no reply fits")):
+            if too_long:
+                logger.warning(
+                    "%s is longer than the ctx_size of %d, and is %s (%d such in all).",
+                    *(too_long[0].place, self._ctx_size, fate, len(too_long)),
+                )
         return list(filter(None, groups))
 
     def _windows(self, record: Record) -> Iterator[Example]:

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from paceline.errors import ClosedError
+from paceline.options.base import home_expanded
 from paceline.options.training import TrainingOptions
 from paceline.training.checkpoints import Checkpoints
 from paceline.training.plan import make_plan
@@ -44,7 +44,7 @@ def finetune(
 
 def clear_checkpoint(output: _Name, *, checkpoint_dir: _Name | None = None) -> bool:
     """Forget the unfinished run that was to write `output`. Returns whether there was one."""
-    checkpoints = Checkpoints.of(_path(output), _path(checkpoint_dir) if checkpoint_dir else None)
+    checkpoints = Checkpoints.of(output, checkpoint_dir)
     if not checkpoints.newest():
         return False
     with checkpoints.held():
@@ -68,7 +68,7 @@ class FinetuneJob:
         **options: Any,
     ) -> None:
         parsed = TrainingOptions.parse(options)
-        self._plan = make_plan(model, _path(data), _path(output), parsed)
+        self._plan = make_plan(model, home_expanded(data), home_expanded(output), parsed)
         self._on_progress = on_progress
         self._lock = threading.Lock()
         self._outcome: Future[FinetuneResult] | None = None
@@ -126,8 +126,3 @@ class FinetuneJob:
         self.progress = progress
         if self._on_progress:
             self._on_progress(progress)
-
-
-def _path(name: _Name) -> Path:
-    # Path.expanduser raises for an unknown user, where this leaves the name alone.
-    return Path(os.path.expanduser(name))  # noqa: PTH111

@@ -50,9 +50,12 @@ def make_plan(
             f"Fine-tuning needs {', '.join(missing)}; install the train extra with "
             "pip install 'paceline[train]'."
         )
-    eval_data = options.eval_data and options.eval_data.expanduser()
+    eval_data = options.eval_data
     inputs = [path for path in (data, eval_data, options.chat_template_file) if path]
     _check_output(output, inputs)
+    checkpoints = Checkpoints.of(output, options.checkpoint_dir)
+    if checkpoints.folder.resolve().is_relative_to(output.resolve()):
+        raise OptionError(f"{output} cannot be both the adapter and a folder of its checkpoints.")
     template = given_template(
         LoadOptions.model_construct(
             chat_template=options.chat_template, chat_template_file=options.chat_template_file
@@ -63,8 +66,6 @@ def make_plan(
 
     base = Base.find(model, options)
     modules = base.modules(options.target_modules)
-    inputs += (base.source.folder / name for name in base.source.files)
-    _check_output(output, inputs)
     with base.tokenizer() as (vocabulary, own_template):
         template = template or own_template
         ctx_size = min(options.ctx_size, base.config.max_position_embeddings)
@@ -88,7 +89,7 @@ def make_plan(
         list(chain(*held_out)),
         output.absolute(),
         inputs,
-        Checkpoints.of(output, options.checkpoint_dir),
+        checkpoints,
         digests,
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.chat.messages import Message, checked_messages
 from paceline.errors import PromptError
+from paceline.media.sources import TEXT_ONLY
 from paceline.toolbox.text import decode_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -65,11 +66,10 @@ def read_records(path: Path) -> list[Record]:
 def _json_values(content: str, path: Path) -> Iterator[tuple[object, str]]:
     """Those of an array, or those that follow one another, each with where it begins."""
     start = position = len(content) - len(content.lstrip())
-    end = len(content.rstrip())
+    end, is_open = len(content.rstrip()), False
     if content.startswith("[", start):
-        if not content.endswith("]", start, end):
-            raise PromptError(f"{path} begins a JSON array, but does not end with its ].")
-        position, end = start + 1, end - 1
+        is_open = not content.endswith("]", start, end)
+        position, end = start + 1, end - (not is_open)
     decoder, line, counted = json.JSONDecoder(), 1, 0
     while (position := _after_gap(content, position)) < end:
         line, counted = line + content.count("\n", counted, position), position
@@ -82,6 +82,10 @@ def _json_values(content: str, path: Path) -> Iterator[tuple[object, str]]:
         except (RecursionError, ValueError):
             raise PromptError(f"{place} is nested too deeply, or has a huge number.") from None
         yield value, place
+    if is_open:
+        raise PromptError(
+            f"{path} begins a JSON array, but does not end with its ] after line {line}."
+        )
 
 
 def _after_gap(content: str, position: int) -> int:
@@ -105,12 +109,17 @@ def _conversation(messages: object, tools: Any, place: str) -> Record:
     try:
         record = Record(place, messages=tuple(checked_messages(messages)), tools=tools)
     except PromptError as error:
-        raise Record(place).refusal(error) from None
+        raise Record(place).refusal(str(error).replace(TEXT_ONLY, "only text is learned")) from None
     for message in record.messages:
         if message["role"] not in _ROLES:
             raise PromptError(
                 f"{place} has the role {message['role']!r:.40}, not one of {', '.join(_ROLES)}."
             )
+        if message.get("weight", 1) not in (0, 1):
+            raise PromptError(f"{place} has the weight {message['weight']!r:.40}, not 0 or 1.")
+    for reply in map(record.messages.__getitem__, record.replies):
+        if not any(map(reply.get, ("content", "tool_calls", "reasoning_content"))):
+            raise PromptError(f"{place} has an empty reply; fill it, or give it the weight 0.")
     if not record.replies:
         raise PromptError(f"{place} has no reply of the assistant to learn from.")
     return record

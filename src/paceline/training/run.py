@@ -1,6 +1,7 @@
 """The training loop: from the newest checkpoint, or the start, until the end or a stop."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -106,9 +107,7 @@ class _Loop:
         for examples in self._passes(batch):
             losses.total += self._learner.accumulate(examples, losses.tokens)
         if not self._learner.update(rate):
-            raise OptionError(
-                f"Training diverged at step {state.step + 1}; restart with a lower learning_rate."
-            )
+            raise _diverged(state.step + 1)
         if state.step % schedule.steps_per_epoch == 0:
             state.epochs.append(Losses())
         state.epochs[-1].add(losses)
@@ -128,6 +127,8 @@ class _Loop:
         held_out, state, started = self._plan.held_out, self._state, time.perf_counter()
         if held_out and len(state.eval_losses) <= state.step // self._plan.schedule.steps_per_epoch:
             total = sum(map(self._learner.measure, self._passes(held_out)))
+            if not math.isfinite(total):
+                raise _diverged(state.step)
             state.eval_losses.append(total / _loss_tokens(held_out))
             state.seconds += time.perf_counter() - started
 
@@ -140,6 +141,10 @@ class _Loop:
             count = self._plan.options.ctx_size // len(left[0].tokens)
             yield left[:count]
             del left[:count]
+
+
+def _diverged(step: int) -> OptionError:
+    return OptionError(f"Training diverged at step {step}; restart with a lower learning_rate.")
 
 
 def _loss_tokens(examples: Sequence[Example]) -> int:

@@ -101,6 +101,8 @@ def _parse(keywords: Mapping[str, Any]) -> tuple[ImatrixOptions, LoadOptions | N
     if unknown := [key for key in rest if key not in LoadOptions.keywords()]:
         raise unknown_option(unknown[0], ImatrixOptions, LoadOptions)
     if (options := ImatrixOptions.parse(own)).file is None:
+        if rest.get("model"):
+            raise OptionError("Give the model a text as file (-f); merging matrices needs neither.")
         return options, None
     load = LoadOptions.parse(rest)
     if load.draft_source:
@@ -121,8 +123,10 @@ def _measure(
         text = decode_text(file.read_bytes(), str(file))
     files = _find_model(load, shown)
     inputs = [file, *files.paths, *(Path(each.path).expanduser() for each in load.lora_files)]
+    unfinished = Path(f"{options.output}.partial")
     with explain_os_errors(f"write {options.output}"):
-        check_output(options.output, [*inputs, *options.in_file])
+        for path in (options.output, unfinished):
+            check_output(path, [*inputs, *options.in_file])
     matrix.datasets.append(os.fsencode(file.name).decode(errors="replace"))
     losses = []
     with open_meter(files, load, options, matrix) as meter:
@@ -131,11 +135,13 @@ def _measure(
             for done, chunk in enumerate(chunks, 1):
                 losses.append(compute_thread.call(partial(meter.measure, chunk)))
                 matrix.chunks += 1
-                if done == len(chunks) or matrix.chunks % options.output_frequency == 0:
-                    _save(matrix, options.output, options, inputs)
+                if matrix.chunks % options.output_frequency == 0:
+                    _save(matrix, unfinished, options, inputs)
                 if options.save_frequency and matrix.chunks % options.save_frequency == 0:
                     _save(matrix, Path(f"{options.output}.at_{matrix.chunks}"), options, inputs)
                 report(done)
+    _save(matrix, options.output, options, inputs)
+    unfinished.unlink(missing_ok=True)
     return np.concatenate(losses)
 
 
@@ -163,4 +169,4 @@ def _cut(text: str, vocabulary: Vocabulary, size: int, options: ImatrixOptions) 
 
 def _save(matrix: Matrix, out: Path, options: ImatrixOptions, inputs: list[Path]) -> None:
     with atomic_output(out, [*inputs, *options.in_file]) as draft:
-        _WRITERS[options.output_format](matrix, draft)
+        _WRITERS[options.chosen_format](matrix, draft)
