@@ -26,6 +26,11 @@ inline float quantize_values(const float* values, int8_t* bytes, Ints (&codes)[C
     return largest / 127.0f;
 }
 
+template <int RunValues>
+inline Ints add_run(const Ints* codes, int run) {
+    return RunValues == kLanes ? codes[run] : add(codes[2 * run], codes[2 * run + 1]);
+}
+
 // Weight codes are stored with `offset` added. A partial sum that starts from this value ends as
 // if they were not. Narrow sums may wrap around on the way, as long as the result fits.
 inline int32_t cancel_offset(int offset, Ints activations) {
@@ -36,50 +41,57 @@ inline int32_t cancel_offset(int offset, Ints activations) {
     return both + (both & 0x8000) * 2;  // a negative low half has borrowed from the high one
 }
 
-template <ggml::Type Type, int Bits>
-struct Activations<Symmetric<Type, Bits>> {
-    // Narrow sums take 8-bit codes a nibble at a time, and the offset lies in the high one.
-    static constexpr int kOffset = Bits == 8 && kNarrowSums ? 8 : 1 << (Bits - 1);
+// What is added to the weights that `dot_bytes` gets. Narrow sums take 8-bit codes a nibble at a
+// time, and the offset lies in the high one.
+constexpr int code_offset(int bits) {
+    if (bits < 8) return 1 << (bits - 1);
+    return kNarrowSums ? 8 : kSignedCodes ? 0 : 128;
+}
 
-    int8_t bytes[32];
-    int32_t start;
+// For weights whose codes have an offset: where the sum of each run of values starts.
+template <int Values, int RunValues, int Bits>
+struct WithStarts {
+    int8_t bytes[Values];
+    int32_t starts[Values / RunValues];
     float scale;
 
     void fill(const float* values, int) {
-        Ints codes[2];
-        scale = quantize_values<32>(values, bytes, codes);
-        start = cancel_offset(kOffset, add(codes[0], codes[1]));
-    }
-};
-
-template <ggml::Type Type, int Bits>
-struct Activations<WithMins<Type, Bits>> {
-    int8_t bytes[256];
-    int16_t step_sums[8];  // in the order in which the mins are unpacked
-    float scale;
-
-    void fill(const float* values, int) {
-        static constexpr int kOrder[] = {0, 2, 1, 3, 4, 6, 5, 7};
-        Ints codes[16];
-        scale = quantize_values<256>(values, bytes, codes);
-        for (int step = 0; step < 8; ++step) {
-            step_sums[kOrder[step]] = sum_of(add(codes[2 * step], codes[2 * step + 1]));
+        Ints codes[Values / kLanes];
+        scale = quantize_values<Values>(values, bytes, codes);
+        for (int run = 0; run < Values / RunValues; ++run) {
+            starts[run] = cancel_offset(code_offset(Bits), add_run<RunValues>(codes, run));
         }
     }
 };
 
-template <>
-struct Activations<SixBit> {
+// For weights with a min in each run of values: what to multiply it by.
+template <int RunValues>
+struct WithSums {
     int8_t bytes[256];
-    int32_t starts[16];
+    int16_t sums[256 / RunValues];  // in the order in which the mins are unpacked
     float scale;
 
     void fill(const float* values, int) {
         Ints codes[16];
         scale = quantize_values<256>(values, bytes, codes);
-        for (int i = 0; i < 16; ++i) starts[i] = cancel_offset(32, codes[i]);
+        for (int run = 0; run < 256 / RunValues; ++run) {
+            sums[run / 4 * 4 + kInPairs[run % 4]] = sum_of(add_run<RunValues>(codes, run));
+        }
     }
 };
+
+template <ggml::Type Type, int Bits>
+struct Activations<Symmetric<Type, Bits>> : WithStarts<32, 32, Bits> {};
+template <ggml::Type Type, const Levels& Table, class Scales>
+struct Activations<Tabulated<Type, Table, Scales>> : WithStarts<32, 32, Table.bits> {};
+template <>
+struct Activations<TabulatedSteps> : WithStarts<256, 32, kNonLinear.bits> {};
+template <ggml::Type Type, int Bits, int ScaleBits>
+struct Activations<HalfSteps<Type, Bits, ScaleBits>> : WithStarts<256, 16, Bits> {};
+template <ggml::Type Type, int Bits>
+struct Activations<WithMins<Type, Bits>> : WithSums<32> {};
+template <>
+struct Activations<TwoBit> : WithSums<16> {};
 
 template <ggml::Type Type, class Value>
 struct Activations<Unquantized<Type, Value>> {

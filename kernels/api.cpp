@@ -1,31 +1,7 @@
 // The C interface that paceline/native/kernels.py calls.
-#include <string_view>
-
 #include "hook.h"
 
 using namespace paceline;
-
-namespace {
-
-// Null if this build or this CPU lacks the instruction set.
-const Variant* find_variant(std::string_view name) {
-#ifdef PACELINE_X86
-#ifdef PACELINE_EMULATED
-#define CPU_HAS(feature) true
-#else
-#define CPU_HAS(feature) __builtin_cpu_supports(feature)
-#endif
-    const bool has_avx2 = CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi");
-    const bool has_avx512 = has_avx2 && CPU_HAS("avx512f") && CPU_HAS("avx512bw") &&
-                            CPU_HAS("avx512dq") && CPU_HAS("avx512vl");
-    if (name == "avx512-vnni" && has_avx512 && CPU_HAS("avx512vnni")) return &avx512_vnni;
-    if (name == "avx512" && has_avx512) return &avx512;
-    if (name == "avx2" && has_avx2) return &avx2;
-#endif
-    return name == "portable" ? &portable : nullptr;
-}
-
-}  // namespace
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

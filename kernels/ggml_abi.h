@@ -17,11 +17,16 @@ enum class Type : int32_t {
     Q4_0 = 2,
     Q5_0 = 6,
     Q8_0 = 8,
+    Q2_K = 10,
+    Q3_K = 11,
     Q4_K = 12,
     Q5_K = 13,
     Q6_K = 14,
+    IQ4_NL = 20,
+    IQ4_XS = 23,
     I32 = 26,
     BF16 = 30,
+    MXFP4 = 39,
 };
 
 struct Buffer;

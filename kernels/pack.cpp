@@ -17,24 +17,38 @@ T read(const char* source) {
 }
 
 // The same `count` bits of four adjacent bytes.
+uint32_t bit_field(uint32_t bytes, int shift, int count) {
+    return bytes >> shift & kEachByte * ((1 << count) - 1);
+}
 uint32_t bit_field(const char* bytes, int shift, int count) {
-    return read<uint32_t>(bytes) >> shift & kEachByte * ((1 << count) - 1);
+    return bit_field(read<uint32_t>(bytes), shift, count);
+}
+
+// A quad of 32 codes that lie in the low nibbles of 16 bytes, and then in the high ones.
+uint32_t nibble_quad(const char* bytes, int q) {
+    return bit_field(bytes + q % 4 * 4, q / 4 * 4, 4);
+}
+
+// A quad of 256 two-bit codes, of which four steps share each run of 32 bytes.
+uint32_t two_bit_quad(const char* bytes, int step, int q) {
+    return bit_field(bytes + step / 4 * 32 + 4 * q, step % 4 * 2, 2);
+}
+
+template <int Count>
+void copy_words(Words (&words)[Count], int lane, const char* source) {
+    for (int i = 0; i < Count; ++i) words[i][lane] = read<uint32_t>(source + 4 * i);
 }
 
 template <int Bits, class QuadAt>
 void pack_codes(Codes<Bits>& codes, int lane, QuadAt quad_at) {
-    constexpr int kHighBits = Bits - 4;
+    constexpr int kLow = Codes<Bits>::kLowBits, kHigh = Codes<Bits>::kHighBits;
     uint32_t words[Bits] = {};
 #pragma GCC unroll 8
     for (int q = 0; q < kStepQuads; ++q) {
         const uint32_t quad = quad_at(q);
-        if constexpr (Bits == 8) {
-            words[q] = quad;
-        } else {
-            words[q / 2] |= (quad & kEachByte * 0x0f) << q % 2 * 4;
-            if constexpr (kHighBits > 0) {
-                words[4 + q * kHighBits / 8] |= (quad >> 4 & kEachByte * 0x0f) << q * kHighBits % 8;
-            }
+        words[q * kLow / 8] |= bit_field(quad, 0, kLow) << q * kLow % 8;
+        if constexpr (kHigh > 0) {
+            words[kLow + q * kHigh / 8] |= bit_field(quad, kLow, kHigh) << q * kHigh % 8;
         }
     }
     for (int i = 0; i < Bits; ++i) codes.words[i][lane] = words[i];
@@ -46,7 +60,7 @@ void pack_lane(Symmetric<Type, Bits>& block, int lane, const char* source, int) 
     const char* codes = source + (Bits == 5 ? 6 : 2);
     pack_codes(block.codes, lane, [&](int q) {
         if constexpr (Bits == 8) return read<uint32_t>(codes + 4 * q) ^ kEachByte * 0x80;
-        uint32_t quad = bit_field(codes + q % 4 * 4, q / 4 * 4, 4);
+        uint32_t quad = nibble_quad(codes, q);
         if constexpr (Bits == 5) {
             // The product moves bit i of the nibble to the bottom of byte i.
             const uint32_t fifth_bits = read<uint32_t>(source + 2) >> 4 * q & 0x0f;
@@ -60,7 +74,7 @@ template <ggml::Type Type, int Bits>
 void pack_lane(WithMins<Type, Bits>& block, int lane, const char* source, int) {
     block.scale[lane] = read<uint16_t>(source);
     block.min_scale[lane] = read<uint16_t>(source + 2);
-    for (int i = 0; i < 3; ++i) block.step_factors[i][lane] = read<uint32_t>(source + 4 + 4 * i);
+    copy_words(block.step_factors, lane, source + 4);
     const char* fifth_bits = source + 16;
     const char* nibbles = source + (Bits == 5 ? 48 : 16);
     for (int step = 0; step < 8; ++step) {
@@ -72,19 +86,54 @@ void pack_lane(WithMins<Type, Bits>& block, int lane, const char* source, int) {
     }
 }
 
-void pack_lane(SixBit& block, int lane, const char* source, int) {
+void pack_lane(HalfSteps<ggml::Type::Q6_K, 6, 8>& block, int lane, const char* source, int) {
     for (int step = 0; step < 8; ++step) {
         const char* nibbles = source + step / 4 * 64 + step % 2 * 32;
-        const char* top_bits = source + 128 + step / 4 * 32;
         pack_codes(block.codes[step], lane, [&](int q) {
             return bit_field(nibbles + 4 * q, step % 4 / 2 * 4, 4) |
-                   bit_field(top_bits + 4 * q, step % 4 * 2, 2) << 4;
+                   two_bit_quad(source + 128, step, q) << 4;
         });
     }
-    for (int i = 0; i < 4; ++i) {
-        block.half_step_scales[i][lane] = read<uint32_t>(source + 192 + 4 * i);
-    }
+    copy_words(block.half_step_scales, lane, source + 192);
     block.scale[lane] = read<uint16_t>(source + 208);
+}
+
+void pack_lane(HalfSteps<ggml::Type::Q3_K, 3, 6>& block, int lane, const char* source, int) {
+    for (int step = 0; step < 8; ++step) {
+        pack_codes(block.codes[step], lane, [&](int q) {
+            return two_bit_quad(source + 32, step, q) | bit_field(source + 4 * q, step, 1) << 2;
+        });
+    }
+    copy_words(block.half_step_scales, lane, source + 96);
+    block.scale[lane] = read<uint16_t>(source + 108);
+}
+
+void pack_lane(TwoBit& block, int lane, const char* source, int) {
+    copy_words(block.half_step_factors, lane, source);
+    for (int step = 0; step < 8; ++step) {
+        pack_codes(block.codes[step], lane,
+                   [&](int q) { return two_bit_quad(source + 16, step, q); });
+    }
+    block.scale[lane] = read<uint16_t>(source + 80);
+    block.min_scale[lane] = read<uint16_t>(source + 82);
+}
+
+template <ggml::Type Type, const Levels& Table, class Scale>
+void pack_lane(Tabulated<Type, Table, Scale[kLanes]>& block, int lane, const char* source, int) {
+    block.scale[lane] = read<Scale>(source);
+    pack_codes(block.codes, lane, [&](int q) { return nibble_quad(source + sizeof(Scale), q); });
+}
+
+void pack_lane(TabulatedSteps& block, int lane, const char* source, int) {
+    block.scale[lane] = read<uint16_t>(source);
+    for (int step = 0; step < 8; ++step) {
+        const uint32_t top = read<uint16_t>(source + 2) >> 2 * step & 3;
+        const uint32_t low = read<uint32_t>(source + 4) >> 4 * step & 0x0f;
+        block.step_scale_tops[lane] |= top << (kInPairs[step % 4] * 4 + step / 4 * 2);
+        block.step_scales[lane] |= low << (step % 4 * 8 + step / 4 * 4);
+        pack_codes(block.codes[step], lane,
+                   [&](int q) { return nibble_quad(source + 8 + 16 * step, q); });
+    }
 }
 
 template <ggml::Type Type, class Value>

@@ -5,11 +5,10 @@
 #pragma once
 
 #include "activations.h"
+#include "unpack.h"
 
 namespace paceline {
 namespace {
-
-constexpr int32_t each_byte(uint8_t byte) { return 0x01010101 * byte; }
 
 inline Ints splat_word(const void* source) {
     int32_t word;
@@ -17,24 +16,10 @@ inline Ints splat_word(const void* source) {
     return splat(word);
 }
 
-// The bits of `mask` in each byte, after moving the byte down by Shift bits (up, if negative).
-template <int Shift>
-ALWAYS_INLINE inline Ints bit_field(Ints words, uint8_t mask) {
-    if constexpr (Shift > 0) words = shift_right<Shift>(words);
-    if constexpr (Shift < 0) words = shift_left<-Shift>(words);
-    return bit_and(words, splat(each_byte(mask)));
-}
-
-template <int Quad, int Bits>
-ALWAYS_INLINE inline Ints unpack(const Codes<Bits>& codes) {
-    if constexpr (Bits == 8) return load_ints(codes.words[Quad]);
-    const Ints low = bit_field<Quad % 2 * 4>(load_ints(codes.words[Quad / 2]), 0x0f);
-    if constexpr (Bits == 5 || Bits == 6) {
-        constexpr int kPosition = Quad * (Bits - 4);
-        const Ints high = load_ints(codes.words[4 + kPosition / 8]);
-        return bit_or(low, bit_field<kPosition % 8 - 4>(high, (1 << Bits) - 16));
-    }
-    return low;
+// Unless the instruction set has a quicker way to take a quad from memory.
+template <class Byte>
+ALWAYS_INLINE inline Ints dot_bytes(Ints partial, Ints codes, const Byte* quad) {
+    return dot_bytes(partial, codes, splat_word(quad));
 }
 
 inline Ints add_scaled(Ints sum, Ints partial, Ints factor) {
@@ -82,7 +67,7 @@ struct Accumulator {
             const Ints weights = quad_at(std::integral_constant<int, First + i>{});
             each_token([&](int t) ALWAYS_INLINE {
                 const int8_t* quad = tokens[t].bytes + step * kStepValues + (First + i) * 4;
-                partials[t] = dot_bytes(partials[t], weights, splat_word(quad));
+                partials[t] = dot_bytes(partials[t], weights, quad);
             });
         });
     }
@@ -94,55 +79,82 @@ struct Accumulator {
         });
     }
 
-    template <ggml::Type Type, int Bits, class Token>
-    ALWAYS_INLINE void add_block(const Symmetric<Type, Bits>& block, const Token* tokens) {
+    // A block of one step. `quad_at(q, part)` gives a part of the bits of a quad's codes.
+    template <int Bits, class Block, class Token, class QuadAt>
+    ALWAYS_INLINE void add_step(const Block& block, const Token* tokens, QuadAt quad_at) {
         ahead.cover<sizeof block>();
-        const auto codes = [&](auto q) ALWAYS_INLINE { return unpack<q>(block.codes); };
-        Ints sums[Tokens], partials[Tokens];
-        each_token([&](int t) ALWAYS_INLINE {
-            sums[t] = splat(0);
-            partials[t] = splat(tokens[t].start);
-        });
-        if constexpr (Bits == 8 && kNarrowSums) {
-            dot<0, 8>(partials, tokens, 0,
-                      [&](auto q) ALWAYS_INLINE { return bit_field<4>(codes(q), 0x0f); });
-            each_token([&](int t) ALWAYS_INLINE {
-                sums[t] = add_scaled<16>(sums[t], partials[t]);
-                partials[t] = splat(0);
-            });
+        Ints sums[Tokens];
+        each_token([&](int t) ALWAYS_INLINE { sums[t] = splat(0); });
+        unroll<kParts<Bits>>([&](auto part) ALWAYS_INLINE {
             // Loading the bytes again is cheaper than keeping all of their splats on the stack.
-            asm("" : "+r"(tokens));
-            dot<0, 8>(partials, tokens, 0,
-                      [&](auto q) ALWAYS_INLINE { return bit_field<0>(codes(q), 0x0f); });
-        } else {
-            dot<0, 8>(partials, tokens, 0, codes);
-        }
-        each_token([&](int t) ALWAYS_INLINE { sums[t] = add_scaled<1>(sums[t], partials[t]); });
-        add_sums(sums, load_halves(block.scale), tokens);
+            if constexpr (part > 0) asm("" : "+r"(tokens));
+            Ints partials[Tokens];
+            each_token([&](int t)
+                           ALWAYS_INLINE { partials[t] = splat(part ? 0 : tokens[t].starts[0]); });
+            dot<0, 8>(partials, tokens, 0, [&](auto q) ALWAYS_INLINE { return quad_at(q, part); });
+            each_token([&](int t) ALWAYS_INLINE {
+                sums[t] = add_scaled<(part + 1 < kParts<Bits> ? 16 : 1)>(sums[t], partials[t]);
+            });
+        });
+        add_sums(sums, load_scales(block.scale), tokens);
     }
 
-    // Adds up a block's steps, each in Runs parts with a factor and a starting value of their own.
+    template <ggml::Type Type, int Bits, class Token>
+    ALWAYS_INLINE void add_block(const Symmetric<Type, Bits>& block, const Token* tokens) {
+        add_step<Bits>(block, tokens, [&](auto q, auto part) ALWAYS_INLINE {
+            return part_of<Bits, part>(unpack<q>(block.codes));
+        });
+    }
+
+    template <ggml::Type Type, const Levels& Table, class Scales, class Token>
+    ALWAYS_INLINE void add_block(const Tabulated<Type, Table, Scales>& block, const Token* tokens) {
+        add_step<Table.bits>(block, tokens, [&](auto q, auto part) ALWAYS_INLINE {
+            return part_of_levels<Table, part>(unpack<q>(block.codes));
+        });
+    }
+
+    // Adds up a block's steps, each in Runs with a factor and a starting value of their own. The
+    // runs share the step's quads out, unless they take the parts of a table's levels.
     template <int Runs, class Block, class Token, class FactorAt, class StartAt>
     ALWAYS_INLINE void add_steps(const Block& block, const Token* tokens, FactorAt factor_at,
                                  StartAt start_at) {
-        constexpr int kRunQuads = kStepQuads / Runs;
+        constexpr bool kTabulated = std::is_same_v<Block, TabulatedSteps>;
+        constexpr int kRunQuads = kTabulated ? kStepQuads : kStepQuads / Runs;
         Ints sums[Tokens];
         each_token([&](int t) ALWAYS_INLINE { sums[t] = splat(0); });
 #pragma GCC unroll 1  // unrolled, the loop outgrows the CPU's cache of decoded instructions
         for (int step = 0; step < 8; ++step) {
             ahead.cover<sizeof block / 8>();
             unroll<Runs>([&](auto run) ALWAYS_INLINE {
+                if constexpr (kTabulated && run > 0) asm("" : "+r"(tokens));
                 Ints partials[Tokens];
                 each_token([&](int t) ALWAYS_INLINE { partials[t] = start_at(t, step, run); });
-                dot<run * kRunQuads, kRunQuads>(partials, tokens, step, [&](auto q) ALWAYS_INLINE {
-                    return unpack<q>(block.codes[step]);
-                });
+                dot<run * kRunQuads % kStepQuads, kRunQuads>(
+                    partials, tokens, step, [&](auto q) ALWAYS_INLINE {
+                        const Ints codes = unpack<q>(block.codes[step]);
+                        if constexpr (kTabulated) return part_of_levels<kNonLinear, run>(codes);
+                        return codes;
+                    });
                 each_token([&](int t) ALWAYS_INLINE {
                     sums[t] = add_scaled(sums[t], partials[t], factor_at(step, run));
                 });
             });
         }
         add_sums(sums, load_halves(block.scale), tokens);
+    }
+
+    template <int Count, class Token>
+    ALWAYS_INLINE void subtract_mins(const Ints (&mins)[Count], const Halves& scale,
+                                     const Token* tokens) {
+        Ints sums[Tokens];
+        each_token([&](int t) ALWAYS_INLINE { sums[t] = splat(0); });
+        unroll<2 * Count>([&](auto i) ALWAYS_INLINE {
+            const Ints pair = bit_and(shift_right<i % 2 * 8>(mins[i / 2]), splat(0x00ff00ff));
+            each_token([&](int t) ALWAYS_INLINE {
+                sums[t] = dot_shorts(sums[t], pair, splat_word(tokens[t].sums + 2 * i));
+            });
+        });
+        add_sums(sums, negate(load_halves(scale)), tokens);
     }
 
     template <ggml::Type Type, int Bits, class Token>
@@ -154,17 +166,7 @@ struct Accumulator {
                                bit_or(bit_field<0>(third, 0x0f), bit_field<2>(first, 0x30))};
         const Ints mins[] = {bit_field<0>(second, 0x3f),
                              bit_or(bit_field<4>(third, 0x0f), bit_field<2>(second, 0x30))};
-
-        Ints min_sums[Tokens];
-        each_token([&](int t) ALWAYS_INLINE { min_sums[t] = splat(0); });
-        unroll<4>([&](auto i) ALWAYS_INLINE {
-            const Ints pair = bit_and(shift_right<i % 2 * 8>(mins[i / 2]), splat(0x00ff00ff));
-            each_token([&](int t) ALWAYS_INLINE {
-                min_sums[t] =
-                    dot_shorts(min_sums[t], pair, splat_word(tokens[t].step_sums + 2 * i));
-            });
-        });
-        add_sums(min_sums, negate(load_halves(block.min_scale)), tokens);
+        subtract_mins(mins, block.min_scale, tokens);
 
         Ints factors[8];
         unroll<8>([&](auto i) ALWAYS_INLINE { factors[i] = spread_byte<i % 4>(scales[i / 4]); });
@@ -175,15 +177,49 @@ struct Accumulator {
     }
 
     template <class Token>
-    ALWAYS_INLINE void add_block(const SixBit& block, const Token* tokens) {
+    ALWAYS_INLINE void add_block(const TwoBit& block, const Token* tokens) {
+        const auto word = [&](int i)
+                              ALWAYS_INLINE { return load_ints(block.half_step_factors[i]); };
+        Ints mins[4], factors[16];
+        unroll<4>([&](int i) ALWAYS_INLINE { mins[i] = bit_field<4>(word(i), 0x0f); });
+        subtract_mins(mins, block.min_scale, tokens);
+        unroll<16>([&](auto i) ALWAYS_INLINE {
+            factors[i] = spread_byte<i % 4>(bit_field<0>(word(i / 4), 0x0f));
+        });
+        add_steps<2>(
+            block, tokens, [&](int step, int run) ALWAYS_INLINE { return factors[2 * step + run]; },
+            [](int, int, int) ALWAYS_INLINE { return splat(0); });
+    }
+
+    template <ggml::Type Type, int Bits, int ScaleBits, class Token>
+    ALWAYS_INLINE void add_block(const HalfSteps<Type, Bits, ScaleBits>& block,
+                                 const Token* tokens) {
         Ints factors[16];
         unroll<16>([&](auto i) ALWAYS_INLINE {
-            factors[i] = spread_byte<i % 4>(load_ints(block.half_step_scales[i / 4]));
+            factors[i] = spread_byte<i % 4>(half_step_scales<i / 4>(block.half_step_scales));
         });
         add_steps<2>(
             block, tokens, [&](int step, int run) ALWAYS_INLINE { return factors[2 * step + run]; },
             [&](int t, int step, int run)
                 ALWAYS_INLINE { return splat(tokens[t].starts[2 * step + run]); });
+    }
+
+    template <class Token>
+    ALWAYS_INLINE void add_block(const TabulatedSteps& block, const Token* tokens) {
+        constexpr int kRuns = kParts<kNonLinear.bits>;
+        Ints factors[8];
+        unroll<8>([&](auto i) ALWAYS_INLINE {
+            factors[i] = spread_byte<i % 4>(step_scales<i / 4>(block));
+        });
+        add_steps<kRuns>(
+            block, tokens,
+            [&](int step, int run) ALWAYS_INLINE {
+                // A high nibble counts sixteen times, in each half of a narrow sum.
+                const Ints factor = factors[step];
+                return run + 1 < kRuns ? shift_left<4>(bit_and(factor, splat(0x0fff0fff))) : factor;
+            },
+            [&](int t, int step, int run)
+                ALWAYS_INLINE { return splat(run ? 0 : tokens[t].starts[step]); });
     }
 
     template <ggml::Type Type, class Value, class Token>

@@ -10,7 +10,7 @@
 
 namespace paceline {
 
-const Variant VARIANT = {
+extern const Variant VARIANT = {
     .tile_tokens = kTileTokens,
     .product = [](ggml::Type type) { return find_product(Formats{}, type); },
     .attention_scratch = [](const AttentionTask& task) { return Scratch(task, nullptr).bytes; },

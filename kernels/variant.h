@@ -1,6 +1,8 @@
 // What an instruction set provides: the arithmetic, without any choice of who computes what.
 #pragma once
 
+#include <string_view>
+
 #include "formats.h"
 
 namespace paceline {
@@ -73,6 +75,7 @@ struct Variant {
     int32_t (*multiply_bytes)(int64_t multiply_adds);
 };
 
-extern const Variant portable, avx2, avx512, avx512_vnni;
+// Null if this build or this CPU lacks the instruction set.
+const Variant* find_variant(std::string_view name);
 
 }  // namespace paceline

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from scripts.check_install import check_install
+from scripts.check_kernels import check_kernels
 from scripts.environment import PROGRAMS, set_up
 from scripts.host import CHECKOUT, SetupError, say
 from scripts.llama_wheel import BACKEND_ARGUMENTS
@@ -21,6 +22,7 @@ commands:
   lint                 run ruff, mypy, import-linter and clang-format
   race --prompts FILE  benchmark against llama-server, which it builds
   setup                only bring .venv up to date
+  check-kernels        run the kernels under the sanitizers, and on an emulated Arm
   check-install        build a wheel from git, install it, and run a real model on it
 """
 TWO_WORKERS = ("-n", "2", "--dist", "loadfile")
@@ -55,7 +57,7 @@ def parse(arguments: list[str]) -> tuple[str | None, list[str]]:
     match command := options.command:
         case []:
             parser.exit(2, parser.format_help())
-        case ["setup" | "lint" | "check-install" as name, *rest]:
+        case ["setup" | "lint" | "check-kernels" | "check-install" as name, *rest]:
             if parser.parse_args(rest, options).command:
                 parser.error(f"{name} takes no arguments")
             command = [name]
@@ -78,6 +80,9 @@ def _dispatch(backend: str | None, command: list[str]) -> None:
         case ["lint"]:
             set_up(backend, dev_tools=True)
             _lint()
+        case ["check-kernels"]:
+            set_up(backend, dev_tools=True)
+            check_kernels()
         case ["check-install"]:
             check_install()
         case _:
@@ -95,7 +100,8 @@ def _become(*arguments: str | Path) -> NoReturn:
 
 def _lint() -> None:
     """Run every check, also after one has failed."""
-    kernels = [path for path in (CHECKOUT / "kernels").rglob("*") if path.suffix in KERNEL_SUFFIXES]
+    sources = [*(CHECKOUT / "kernels").rglob("*"), *(CHECKOUT / "tests/native").rglob("*")]
+    kernels = [path for path in sources if path.suffix in KERNEL_SUFFIXES]
     checks = {
         "ruff check": [".", "dev"],
         "ruff format": ["--check", ".", "dev"],

@@ -1,4 +1,4 @@
-// The vocabulary of portable.h in AVX2, with two registers to a vector.
+// The vocabulary of portable.h in AVX2, with or without AVX-VNNI: two registers to a vector.
 #pragma once
 
 #include "x86.h"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kTileTokens = 4;
 constexpr int kValueSums = 2;
-constexpr bool kNarrowSums = true;
+constexpr bool kSignedCodes = false;
 
 struct Ints {
     __m256i low, high;
@@ -94,6 +94,7 @@ inline Doubles fma(Doubles a, Doubles b, Doubles c) {
 
 inline Ints bit_and(Ints a, Ints b) { return BOTH2(_mm256_and_si256, a, b); }
 inline Ints bit_or(Ints a, Ints b) { return BOTH2(_mm256_or_si256, a, b); }
+inline Ints bit_xor(Ints a, Ints b) { return BOTH2(_mm256_xor_si256, a, b); }
 template <int N>
 inline Ints shift_left(Ints x) {
     return {_mm256_slli_epi32(x.low, N), _mm256_slli_epi32(x.high, N)};
@@ -155,6 +156,31 @@ inline Floats fold_quarters(const Floats (&x)[4]) {
     return BOTH2(fold_singles, a, b);
 }
 
+inline Ints look_up(const uint8_t* table, Ints codes) {
+    const __m256i twice = _mm256_broadcastsi128_si256(load_128(table));
+    return {_mm256_shuffle_epi8(twice, codes.low), _mm256_shuffle_epi8(twice, codes.high)};
+}
+
+#ifdef PACELINE_VNNI
+
+constexpr bool kNarrowSums = false;
+
+inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
+    return BOTH3(_mm256_dpbusd_avx_epi32, partial, codes, quad);
+}
+inline Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    return BOTH3(_mm256_dpwssd_avx_epi32, sum, a, b);
+}
+template <int Byte>
+inline Ints spread_byte(Ints x) {
+    const Ints top = shift_left<24 - 8 * Byte>(x);
+    return {_mm256_srai_epi32(top.low, 24), _mm256_srai_epi32(top.high, 24)};
+}
+
+#else
+
+constexpr bool kNarrowSums = true;
+
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     const Ints products = BOTH2(_mm256_maddubs_epi16, codes, quad);
     return BOTH2(_mm256_add_epi16, partial, products);
@@ -170,6 +196,8 @@ inline Ints spread_byte(Ints x) {
     };
     return BOTH(spread, x);
 }
+
+#endif
 
 #undef BOTH
 #undef BOTH2

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kTileTokens = 8;
 constexpr int kValueSums = 8;
+constexpr bool kSignedCodes = false;
 
 using Ints = __m512i;
 using Floats = __m512;
@@ -55,6 +56,7 @@ inline Doubles fma(Doubles a, Doubles b, Doubles c) {
 
 inline Ints bit_and(Ints a, Ints b) { return _mm512_and_si512(a, b); }
 inline Ints bit_or(Ints a, Ints b) { return _mm512_or_si512(a, b); }
+inline Ints bit_xor(Ints a, Ints b) { return _mm512_xor_si512(a, b); }
 template <int N>
 inline Ints shift_left(Ints x) {
     return _mm512_slli_epi32(x, N);
@@ -106,6 +108,10 @@ inline Floats fold_quarters(const Floats (&x)[4]) {
     return add(_mm512_shuffle_ps(a, b, 0x88), _mm512_shuffle_ps(a, b, 0xdd));
 }
 
+inline Ints look_up(const uint8_t* table, Ints codes) {
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), codes);
+}
+
 #ifdef PACELINE_VNNI
 
 constexpr bool kNarrowSums = false;
@@ -113,6 +119,15 @@ constexpr bool kNarrowSums = false;
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return _mm512_dpbusd_epi32(partial, codes, quad);
 }
+#if !defined(PACELINE_EMULATED) && !defined(__clang__)
+// GCC would broadcast in an instruction of its own, which costs a Zen 5 a twentieth of the tile.
+inline Ints dot_bytes(Ints partial, Ints codes, const int8_t* quad) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(partial)
+        : "v"(codes), "m"(*reinterpret_cast<const char (*)[4]>(quad)));
+    return partial;
+}
+#endif
 inline Ints dot_shorts(Ints sum, Ints a, Ints b) { return _mm512_dpwssd_epi32(sum, a, b); }
 template <int Byte>
 inline Ints spread_byte(Ints x) {

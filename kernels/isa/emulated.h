@@ -61,6 +61,8 @@ inline __m512i shift_right_signed(__m512i x, int count) {
 }  // namespace
 }  // namespace paceline::emulated
 
+#undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #undef _mm256_fmadd_pd
 #undef _mm256_fmadd_ps
 #undef _mm512_cvtepi32_ps
@@ -75,6 +77,8 @@ inline __m512i shift_right_signed(__m512i x, int count) {
 #undef _mm512_shuffle_f32x4
 #undef _mm512_srai_epi32
 
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #define _mm256_fmadd_pd emulated::fused<double>
 #define _mm256_fmadd_ps emulated::fused<float>
 #define _mm512_cvtepi32_ps emulated::convert<__m512, float, int32_t>

@@ -15,6 +15,8 @@ constexpr int kValueSums = 1;  // Doubles that attention keeps in registers at a
 // Whether `dot_bytes` adds up in the two 16-bit halves of a lane, which soon fill up, or in all of
 // its 32 bits.
 constexpr bool kNarrowSums = true;
+// Whether it reads a code of 128 or more as negative.
+constexpr bool kSignedCodes = false;
 
 // The compiler maps these onto whatever vector unit the target has, such as NEON or SSE2.
 template <class T, int Count = 16>
@@ -101,6 +103,7 @@ BY_LANE Floats max(Floats a, Floats b) {
 
 inline Ints bit_and(Ints a, Ints b) { return a & b; }
 inline Ints bit_or(Ints a, Ints b) { return a | b; }
+inline Ints bit_xor(Ints a, Ints b) { return a ^ b; }
 template <int N>
 inline Ints shift_left(Ints x) {
     return x << N;
@@ -146,6 +149,13 @@ BY_LANE Floats fold_quarters(const Floats (&x)[4]) {
         const auto at = [&](int offset) { return x[i % 4][i / 4 * 4 + offset]; };
         return (at(0) + at(2)) + (at(1) + at(3));
     });
+}
+
+// Replaces each byte, which is less than 16, with that entry of the table.
+BY_LANE Ints look_up(const uint8_t* table, Ints codes) {
+    auto bytes = Vector<uint8_t, 64>(codes);
+    for (int i = 0; i < 64; ++i) bytes[i] = table[bytes[i]];
+    return Ints(bytes);
 }
 
 // Adds the products of a lane's four unsigned and four signed bytes to its partial sum.

@@ -39,7 +39,15 @@ def emulated_library(tmp_path_factory):
     return KernelLibrary(library)
 
 
-@pytest.fixture(params=[name for name in INSTRUCTION_SETS if name != "portable"])
+# `./dev check-kernels` runs NEON on other CPUs.
+VECTOR_SETS = [
+    name
+    for name in INSTRUCTION_SETS
+    if name.startswith("avx") or (name == "neon" and name in kernel_library().instruction_sets)
+]
+
+
+@pytest.fixture(params=VECTOR_SETS)
 def vector_kernels(request):
     """A library and an instruction set in it: the real one if this CPU has it."""
     is_native = request.param in kernel_library().instruction_sets

@@ -5,13 +5,21 @@ from gguf import GGML_QUANT_SIZES
 from support import graphs
 from support.graphs import Stored
 
-TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "F16", "BF16", "F32"]
+# The bytes of a block that are not its floating-point scales.
+CODES = {
+    **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], slice(2, None)),
+    **dict.fromkeys(["Q4_K", "Q5_K"], slice(4, None)),
+    **dict.fromkeys(["Q3_K", "Q6_K"], slice(-2)),
+    "Q2_K": slice(-4),
+    "MXFP4": slice(1, None),
+}
+TYPES = [*CODES, "F16", "BF16", "F32"]
 ROWS = 37  # two whole panels and part of a third
 
 
 def operands(type_name, tokens, matrices=()):
     random = np.random.default_rng(tokens)
-    columns = 512 if type_name.startswith("Q") else 75
+    columns = 512 if type_name in CODES else 75
     weights = Stored.of(random.normal(size=(*matrices, ROWS, columns)), type_name)
     inputs = random.normal(size=(tokens, columns)) * random.lognormal(size=(tokens, columns))
     return weights, inputs.astype(np.float32)
@@ -57,13 +65,12 @@ def test_every_instruction_set_and_tile_gives_the_portable_bits(
         assert result.tobytes() == expected[-tokens:].tobytes()
 
 
-@pytest.mark.parametrize("type_name", TYPES[:6])
-@pytest.mark.parametrize("byte", [0x00, 0xFF, 0x80, 0x7F])
+@pytest.mark.parametrize("type_name", CODES)
+@pytest.mark.parametrize("byte", [0x00, 0xFF, 0x80, 0x7F, 0x77])
 def test_the_largest_codes_overflow_no_sum(type_name, byte, portable, vector_kernels):
     weights, inputs = operands(type_name, 4)
     blocks = weights.data.reshape(-1, GGML_QUANT_SIZES[weights.type][1])
-    codes = {"Q6_K": slice(0, -2), "Q4_K": slice(4, None), "Q5_K": slice(4, None)}
-    blocks[:, codes.get(type_name, slice(2, None))] = byte
+    blocks[:, CODES[type_name]] = byte
     inputs[:] = [[1], [-1], [1], [-1]]
     inputs[2:, np.arange(inputs.shape[1]) % 4 < 2] *= -1  # a lane's halves pull apart
     result = multiply(weights, inputs, vector_kernels)

@@ -11,7 +11,8 @@ from typing import Any
 from paceline.errors import PacelineError
 from paceline.native.library import address_of, llama
 
-INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")  # fastest first
+# Fastest first.
+INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx-vnni", "avx2", "neon", "portable")
 ARITHMETIC = 1  # raise it with any change to the bits that they all give; cache files name it
 
 _Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)

@@ -199,7 +199,9 @@ class LoadOptions(AdapterOptions, EmbeddingOptions, FitOptions, MediaOptions, Rp
     )
 
     # Kernels and weights
-    kernels: Literal["auto", "stock", "portable", "avx2", "avx512", "avx512-vnni"] = option(
+    kernels: Literal[
+        "auto", "stock", "portable", "neon", "avx2", "avx-vnni", "avx512", "avx512-vnni"
+    ] = option(
         "auto", "Paceline's kernels for an instruction set, or llama.cpp's (stock, not exact)."
     )
     repack: bool = option(True, "If off, use stock kernels without repacking.", negations="-nr")

@@ -1,0 +1,46 @@
+// Which of the compiled instruction sets this CPU can run.
+#include "variant.h"
+
+#if defined(PACELINE_EMULATED)
+#define CPU_HAS(...) true
+#else
+#define CPU_HAS(...) (__VA_ARGS__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+#endif
+
+namespace paceline {
+
+extern const Variant portable, avx2, avx_vnni, avx512, avx512_vnni, neon;
+
+const Variant* find_variant(std::string_view name) {
+#ifdef HAS_avx2
+#define SUPPORTS __builtin_cpu_supports
+    const bool has_avx2 = CPU_HAS(SUPPORTS("avx2") && SUPPORTS("fma") && SUPPORTS("bmi"));
+    const bool has_avx512 = has_avx2 && CPU_HAS(SUPPORTS("avx512f") && SUPPORTS("avx512bw") &&
+                                                SUPPORTS("avx512dq") && SUPPORTS("avx512vl"));
+    if (name == "avx512-vnni" && has_avx512 && CPU_HAS(SUPPORTS("avx512vnni"))) return &avx512_vnni;
+    if (name == "avx512" && has_avx512) return &avx512;
+    if (name == "avx2" && has_avx2) return &avx2;
+#endif
+#ifdef HAS_avx_vnni
+    // Clang's __builtin_cpu_supports learned of it years after Clang could compile it.
+    [[maybe_unused]] unsigned features, unused;
+    if (name == "avx-vnni" && has_avx2 &&
+        CPU_HAS(__get_cpuid_count(7, 1, &features, &unused, &unused, &unused) &&
+                features & 1 << 4)) {
+        return &avx_vnni;
+    }
+#endif
+#if defined(HAS_neon) && defined(__APPLE__)
+    if (name == "neon") return &neon;
+#elif defined(HAS_neon) && defined(__linux__)
+    if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &neon;
+#endif
+    return name == "portable" ? &portable : nullptr;
+}
+
+}  // namespace paceline
