@@ -5,6 +5,8 @@ python -m benchmarks.python_share
 
 import time
 import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -18,7 +20,9 @@ from paceline.sampling.sampler import Sampler
 VOCABULARY, DRAWS = 250_000, 1000
 
 
-def share_of_steps() -> float:
+@contextmanager
+def timed_passes() -> Iterator[list[tuple[float, float]]]:
+    """When each pass of any model starts and ends."""
     passes, decode = [], llama.llama_decode
 
     def timed_decode(*arguments: object) -> int:
@@ -27,10 +31,15 @@ def share_of_steps() -> float:
         passes.append((started, time.perf_counter()))
         return status
 
+    with patch.object(llama, "llama_decode", timed_decode):
+        yield passes
+
+
+def share_of_steps() -> float:
     messages = [{"role": "user", "content": "Explain how a hash table works, with an example."}]
     with (
         LLM(TARGET, spec_draft_model=DRAFT, threads=THREADS, ctx_size=1024) as llm,
-        patch.object(llama, "llama_decode", timed_decode),
+        timed_passes() as passes,
     ):
         for _ in llm.stream_chat(messages, max_tokens=128, seed=1):
             pass

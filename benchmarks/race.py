@@ -14,12 +14,15 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from benchmarks import chart
 from benchmarks.heats import Heat, Journal, rate, singly
+from benchmarks.serving import server
 from benchmarks.startup import start_ours, start_peer
 from benchmarks.sweep import ATTENTION, CONTEXT, DRAFT, TARGET, THREADS, Sweep, peers, sharing_peers
 from paceline import LLM, Draft, Drafter, Guess
-from paceline.bench.contenders import Contender, Local
+from paceline.bench.contenders import Contender, Local, Peer
 from paceline.bench.prompts import bundled_tasks, parse_tasks
+from paceline.options.base import as_flags
 from paceline.toolbox.text import decode_text
 
 LONG_PROMPT = 1500  # characters, from which on the peer uses its setting for long prompts
@@ -34,9 +37,18 @@ class Useless(Drafter):
         return [Guess(1000 + len(draft.tokens) % 1000, 0.9) for draft in drafts]
 
 
-def ours(resources: ExitStack, quant: str = "Q4_K_M", **options: object) -> LLM:
-    llm = LLM(f"{TARGET}:{quant}", threads=THREADS, ctx_size=CONTEXT, cache_ram=0, **options)
-    return resources.enter_context(llm)
+def ours(resources: ExitStack, quant: str = "Q4_K_M", **options: object) -> Contender:
+    """Over HTTP, like the peer, unless it has drafters that only Python can give it."""
+    model, options = f"{TARGET}:{quant}", options | {"cache_ram": 0}
+    if "drafters" in options:
+        llm = LLM(model, threads=THREADS, ctx_size=CONTEXT, **options)
+        return Local(resources.enter_context(llm))
+    url, _ = resources.enter_context(server(model, *as_flags(options), ctx_size=CONTEXT))
+    return Peer(url)
+
+
+def asking(contender: Contender, **fields: object) -> Contender:
+    return lambda prompt, settings: contender(prompt, {**settings, **fields})
 
 
 def row(title: str, heats: Sequence[Heat], name: str, *others: str, kind: str = "decode") -> Row:
@@ -76,12 +88,12 @@ class Race:
                     short if len(prompt) < LONG_PROMPT else long
                 ](prompt, request)
 
-            llm = ours(resources, quant)
+            alone = asking(ours(resources, quant), cache_prompt=True)
             return {
                 # These two read a prompt once between them, which no decode time includes.
-                "plain": Local(llm, spec_n_max=0, cache_prompt=True),
-                "alone": Local(llm, cache_prompt=True),
-                "drafted": Local(ours(resources, quant, spec_draft_model=DRAFT)),
+                "plain": asking(alone, spec_n_max=0),
+                "alone": alone,
+                "drafted": ours(resources, quant, spec_draft_model=DRAFT),
                 **{name: by_length(*pair) for name, pair in rivals.items()},
             }
 
@@ -117,8 +129,8 @@ class Race:
 
     def editing(self) -> Iterator[Row]:
         def enter(resources: ExitStack) -> dict[str, Contender]:
-            llm = ours(resources)
-            return {"plain": Local(llm, spec_n_max=0), "alone": Local(llm)}
+            alone = ours(resources)
+            return {"plain": asking(alone, spec_n_max=0), "alone": alone}
 
         prompts = [task.prompt for task in bundled_tasks() if task.workload == "code-editing"]
         heats = self._journal.heats(
@@ -136,7 +148,7 @@ class Race:
     ) -> list[Heat]:
         def enter(resources: ExitStack) -> dict[str, Contender]:
             return {
-                "ours": Local(ours(resources, spec_draft_model=DRAFT)),
+                "ours": ours(resources, spec_draft_model=DRAFT),
                 **rivals(resources, *settings),
             }
 
@@ -168,8 +180,8 @@ class Race:
         }
 
         def enter(options: dict[str, object], resources: ExitStack) -> dict[str, Contender]:
-            llm = ours(resources, **options)
-            return {"plain": Local(llm, spec_n_max=0), "default": Local(llm)}
+            default = ours(resources, **options)
+            return {"plain": asking(default, spec_n_max=0), "default": default}
 
         for title, (options, width, temperature) in cases.items():
             # Each is new to the drafters, which would remember an answer.
@@ -205,12 +217,15 @@ STAGES = (
     "eight_bits",
 )
 
+CHARTED = ("decode", "reading", "concurrent", "long")
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev race", description=__doc__.splitlines()[0])
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
     parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench's JSON lines")
     parser.add_argument("--journal", type=Path, default=Path("build/race.json"))
+    parser.add_argument("--chart", type=Path, help="an SVG file for the rows against the peer")
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(STAGES):
         parser.error(f"there is no stage {min(unknown)}")
@@ -226,9 +241,16 @@ def main() -> None:
 
     race = Race(prompts, journal)
     print("| Measure | Paceline | Other | Ratio |\n|---|--:|---|--:|", flush=True)
+    charted = {}
     for stage in arguments.stages or STAGES:
         for title, mine, theirs, ratio in getattr(race, stage)():
             print(f"| {title} | {mine} | {theirs} | {ratio:.2f} |", flush=True)
+            if stage in CHARTED and "against plain" not in title:
+                charted[title] = ratio
+    if arguments.chart:
+        chart.draw(
+            f"{TARGET.partition('/')[2]} Q4_K_M on {THREADS} cores", charted, arguments.chart
+        )
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from itertools import takewhile
 
 import httpx2
 import psutil
@@ -23,7 +24,7 @@ from benchmarks.sweep import DRAFT, TARGET, THREADS
 from paceline import LLM
 from paceline.bench.contenders import Contender, Local, Peer
 
-REQUESTS, CLIENTS = 2000, 16
+SOAK_SECONDS, MOST_REQUESTS, CLIENTS = 1800, 100_000, 16
 FIELDS = {"name": "string", "capital": "string", "population": "integer", "languages": "string"}
 SCHEMA = {
     "type": "object",
@@ -102,13 +103,14 @@ def mixed_request(number: int) -> tuple[str, dict[str, object]]:
 
 
 def soak() -> None:
-    with server(DRAFT) as (url, process), httpx2.Client(base_url=url, timeout=600) as client:
-        memory = []
+    with (
+        server(DRAFT, "-t", "1") as (url, process),
+        httpx2.Client(base_url=url, timeout=600) as client,
+    ):
+        memory, started = [], time.monotonic()
 
         def send(number: int) -> str:
             path, body = mixed_request(number)
-            if number % (REQUESTS // 10) == 1:
-                memory.append(process.memory_info().rss >> 20)
             if number % 10:
                 response = client.post(path, json=body)
                 has_failed = response.is_success and '"error":{' in response.text
@@ -121,8 +123,16 @@ def soak() -> None:
                 pass
             return "disconnected"
 
+        def keep_sending(first: int) -> Counter[str]:
+            numbers = range(first, MOST_REQUESTS, CLIENTS)
+            in_time = takewhile(lambda _: time.monotonic() < started + SOAK_SECONDS, numbers)
+            return Counter(map(send, in_time))
+
         with ThreadPoolExecutor(CLIENTS) as pool:
-            outcomes = Counter(pool.map(send, range(REQUESTS)))
+            clients = [pool.submit(keep_sending, first) for first in range(CLIENTS)]
+            while wait(clients, timeout=SOAK_SECONDS / 10).not_done:
+                memory.append(process.memory_info().rss >> 20)
+        outcomes = sum((each.result() for each in clients), Counter())
         time.sleep(1)
         held = sum(slot["is_processing"] for slot in client.get("/slots").json())
         memory.append(process.memory_info().rss >> 20)
