@@ -1,8 +1,8 @@
-"""The step."""
+"""The decode loop."""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from paceline.caching.cache import PromptCache
 from paceline.drafting.chain import Chain
@@ -12,6 +12,7 @@ from paceline.engine.counters import Counters
 from paceline.engine.request import Request
 from paceline.engine.results import Metrics
 from paceline.engine.scheduler import Scheduler
+from paceline.engine.step import Scored, Step
 from paceline.engine.verify import verify
 from paceline.errors import GenerationError
 from paceline.native.arrays import Logits
@@ -87,41 +88,29 @@ class Engine:
             self._run_errands()
 
     def _step(self) -> None:
-        shares = self._scheduler.schedule()
-        if not shares or not self._prepare(next(iter(shares))):
+        shares = self._schedule()
+        if not shares:
             return
-        chains = self._draft(shares)
-        spans = [_span(request, share, chains.get(request)) for request, share in shares.items()]
-        self._cache.make_room(sum(len(span.tokens) for span in spans))
+        step = Step(shares, self._draft(shares))
+        for scored in self._score(step):
+            accepted = verify(scored.request, scored.draft, scored.logits)
+            step.generated += self._commit(scored, accepted)
+        self._conclude(step)
 
-        started, generated = time.perf_counter(), 0
-        owners = {request.sequence: request for request in shares}
-        for batch in self._rollback.passes(spans):
-            for span, logits in zip(batch, self._score(batch), strict=True):
-                request = owners[span.sequence]
-                end = request.computed + len(span.tokens)
-                generated += self._commit(request, end, chains.get(request), logits, len(batch))
-                if self._speculator.needs_hidden and not request.error and not span.media:
-                    self._pass_on_hidden(request, span, end)
-        seconds = time.perf_counter() - started
-        if not chains:
-            self._speculator.record_prompt(sum(shares.values()), seconds)
-        elif len(chains) == len(shares):
-            self._speculator.record_pass(list(chains.values()), generated, seconds)
-        for request in shares:
-            if request.is_finished:
-                self._finish(request)
-
-    def _prepare(self, request: Request) -> bool:
-        """For a pass with this request and its like. False if its medium could not be encoded."""
-        self._context.use(request.blend)
+    def _schedule(self) -> dict[Request, int]:
+        """Who runs, with the context ready for them. Nobody, if a medium cannot be encoded."""
+        if not (shares := self._scheduler.schedule()):
+            return shares
+        first = next(iter(shares))  # the others have its adapters, and a medium is alone
+        self._context.use(first.blend)
         try:
-            if placed := request.next_piece:
+            if placed := first.next_piece:
                 placed.piece.encode()
         except (GenerationError, MemoryError) as error:
-            request.error = error
-            self._finish(request)
-        return not request.error
+            first.error = error
+            self._finish(first)
+            return {}
+        return shares
 
     def _draft(self, shares: dict[Request, int]) -> dict[Request, Chain]:
         """A chain for each request that is decoding. With the prompt chunks they fit one pass."""
@@ -141,7 +130,23 @@ class Engine:
         self._speculator.draft(list(chains.values()), required, room)
         return chains
 
-    def _score(self, spans: list[Span]) -> list[Logits]:
+    def _score(self, step: Step) -> Iterator[Scored]:
+        """Recurrent state may take several passes. Each runs once the last has been committed."""
+        self._cache.make_room(sum(len(span.tokens) for span in step.spans))
+        step.scoring_since = time.perf_counter()
+        for spans in self._rollback.passes(step.spans):
+            for span, logits in zip(spans, self._run_pass(spans), strict=True):
+                request = step.owners[span.sequence]
+                assert request.slot
+                chain, tokens = step.chains.get(request), request.tokens
+                end = request.computed + len(span.tokens)
+                request.slot.tokens = request.in_context(chain.tokens if chain else tokens)[:end]
+                if len(tokens) == request.prompt_length:
+                    request.report_progress()
+                draft = chain.links if chain else ()
+                yield Scored(request, span, chain, draft, logits, len(tokens), end, len(spans))
+
+    def _run_pass(self, spans: list[Span]) -> list[Logits]:
         for span in spans:
             if span.outputs > 1:
                 self._rollback.before_draft(self._cache.slots.all[span.sequence])
@@ -150,42 +155,49 @@ class Engine:
         self._requests_in_passes += len(spans)
         return scores
 
-    def _commit(
-        self, request: Request, scored: int, chain: Chain | None, logits: Logits, company: int
-    ) -> int:
+    def _commit(self, scored: Scored, accepted: int) -> int:
         """Keep what the pass confirmed, take the rest back, and count the tokens generated."""
+        request, chain, generated = scored.request, scored.chain, []
         assert request.slot
-        known = len(request.tokens)
-        request.slot.tokens = request.in_context(chain.tokens if chain else request.tokens)[:scored]
-        if known == request.prompt_length:
-            request.report_progress()
-        if not len(logits):
-            if not request.pending:
-                request.stop_reason = "limit"  # it asked only for its prompt to be read
-            return 0
-
-        draft = chain.links if chain else []
-        try:
-            accepted = verify(request, draft, logits)
-        except Exception as error:  # its samplers and its grammar are its own
-            request.error, accepted = error, 0
-        self._rollback.undo_draft(request.slot, request.context_length - (not request.error))
-        generated = request.tokens[known:].tolist()
-        if chain:
-            self._speculator.observe(chain, Verdict(chain.tokens, logits, accepted), generated)
-        request.counters.count_step(draft, accepted, len(generated))
-        request.end_step(company, [link.sources for link in draft[:accepted]])
+        if len(scored.logits):
+            self._rollback.undo_draft(request.slot, request.context_length - (not request.error))
+            generated = request.tokens[scored.known :].tolist()
+            if chain:
+                verdict = Verdict(chain.tokens, scored.logits, accepted)
+                self._speculator.observe(chain, verdict, generated)
+            request.counters.count_step(scored.draft, accepted, len(generated))
+            guessers = [link.sources for link in scored.draft[:accepted]]
+            request.end_step(scored.requests_in_pass, guessers)
+        elif not request.pending:
+            request.stop_reason = "limit"  # it asked only for its prompt to be read
+        if self._speculator.needs_hidden:
+            self._pass_on_hidden(scored)
         return len(generated)
 
-    def _pass_on_hidden(self, request: Request, span: Span, end: int) -> None:
-        """Only those of the accepted path. The newest token has none yet."""
+    def _pass_on_hidden(self, scored: Scored) -> None:
+        """Only those of the accepted path. The newest token has none yet, and media never do."""
+        request, span = scored.request, scored.span
+        if request.error or span.media:
+            return
 
         def states(taps: Sequence[Tap]) -> HiddenStates:
             rows = self._context.hidden(span.sequence, taps)
-            start, kept = end - len(rows), request.context_length - bool(span.outputs)
+            start, kept = scored.end - len(rows), request.context_length - bool(span.outputs)
             return HiddenStates(request.context_tokens, start, rows[: kept - start])
 
         self._speculator.observe_hidden(request, request.bounds.drafters, states)
+
+    def _conclude(self, step: Step) -> None:
+        """Tell the controller what the step cost, and let go of the requests that it ended."""
+        seconds = time.perf_counter() - step.scoring_since
+        # A step that mixes prompts and drafts tells the cost of neither.
+        if not step.chains:
+            self._speculator.record_prompt(sum(step.shares.values()), seconds)
+        elif len(step.chains) == len(step.shares):
+            self._speculator.record_pass(list(step.chains.values()), step.generated, seconds)
+        for request in step.shares:
+            if request.is_finished:
+                self._finish(request)
 
     def _run_errands(self) -> None:
         for errand in list(self._errands):
@@ -201,17 +213,3 @@ class Engine:
         if stats and stats.drafts:
             rates = (f"{each.accepted}/{each.offered}" for each in stats.acceptance_by_position)
             logger.debug("Accepted by position: %s", " ".join(rates))
-
-
-def _span(request: Request, share: int, chain: Chain | None) -> Span:
-    first = request.computed
-    if chain:
-        tokens = chain.tokens[-share - len(chain.links) :]
-        return Span(request.sequence, request.position(first), tokens, 1 + len(chain.links))
-    outputs = int(share == request.pending and request.remaining > 0)
-    tokens = request.context_tokens[first : first + share]
-    if not (placed := request.next_piece):
-        return Span(request.sequence, request.position(first), tokens, outputs)
-    start, done = request.position(placed.start), first - placed.start
-    media = placed.piece.part(start, slice(done, done + share))
-    return Span(request.sequence, start, tokens, outputs, media)

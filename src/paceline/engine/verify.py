@@ -13,9 +13,15 @@ def verify(request: Request, draft: Sequence[Link], logits: Logits) -> int:
     The request chooses each token just as it would without a draft. The draft decides only whether
     the next row was computed for the token that was chosen, and so can be used too.
     """
-    for position, guess in enumerate(draft):
-        is_right = request.append(logits[position]) == guess.token
-        if not is_right or request.is_finished:
-            return position + is_right
-    request.append(logits[len(draft)])
+    if not len(logits):
+        return 0
+    try:
+        for position, guess in enumerate(draft):
+            is_right = request.append(logits[position]) == guess.token
+            if not is_right or request.is_finished:
+                return position + is_right
+        request.append(logits[len(draft)])
+    except Exception as error:  # its samplers and its grammar are its own, so only it fails
+        request.error = error
+        return 0
     return len(draft)
