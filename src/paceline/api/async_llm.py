@@ -10,7 +10,7 @@ from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
 from paceline.api.conversations import SlotFile
 from paceline.api.embedder import Inputs
-from paceline.api.intake import Conversation, Messages, Prompt
+from paceline.api.prompts import Conversation, Messages, Prompt
 from paceline.api.streams import AsyncStream, deliver_to
 from paceline.embedding.ranking import Ranked
 from paceline.engine.request import Event

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from paceline.api.info import ModelInfo
-from paceline.api.intake import Conversation
 from paceline.api.kinds import open_runtime
+from paceline.api.prompts import Conversation
 from paceline.drafting.protocol import Drafter
 from paceline.engine.results import Metrics
 from paceline.options import LoadOptions, RequestOptions

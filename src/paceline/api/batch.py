@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from paceline.api.intake import Messages
+from paceline.api.prompts import Messages
 from paceline.api.runtime import Runtime
 from paceline.engine.request import Event, Request
 from paceline.engine.results import Reply

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from paceline.api.draft_models import draft_model_options, is_coarse
 from paceline.api.heads import head_part
 from paceline.api.lineup import Lineup, check_own_drafters, choose_drafters
-from paceline.api.media import find_projector, projector_footprint
+from paceline.api.projectors import find_projector, projector_footprint
 from paceline.drafting.protocol import Drafter
 from paceline.errors import DrafterError, ModelError, OptionError
-from paceline.models.footprint import Footprint, combined, measure
+from paceline.models.footprint import Footprint, combined, measure, without_weights
 from paceline.models.simulation import DEFAULT_CONTEXT, Simulation, choose_kernels
 from paceline.native.context import Context
 from paceline.native.head import HeadContext
@@ -102,10 +102,8 @@ class _TextSimulation(Simulation):
         elif obstacle(target, head=(part := head_part(name, files, self.options))):
             return  # the load will tell what is wrong with it
         else:
-            own, model = (
-                part.options,
-                self._keep(Model(*part, self.kernels, simulate=True, mtp=True)),
-            )
+            own = part.options
+            model = self._keep(Model(*part, self.kernels, simulate=True, mtp=True))
             self._heads.append((model, own))
         self.models.append(model)
         self.draft_options.append(own)
@@ -135,9 +133,7 @@ class _TextSimulation(Simulation):
     def _of_head(self, model: Model, options: LoadOptions, target: Context) -> Footprint:
         with closing(HeadContext(model, options, target)) as context:
             footprint = measure(context)
-        if model is not self.model:
-            return footprint
-        return {name: usage._replace(weights=0, mapped=0) for name, usage in footprint.items()}
+        return without_weights(footprint) if model is self.model else footprint
 
     def checkpoint_bytes(self, cells: int) -> int:
         """A checkpoint is one sequence's share of the memory that has a fixed size."""

@@ -6,9 +6,9 @@ from contextlib import closing
 from functools import partial
 
 from paceline.api.embedder import Embedder
-from paceline.api.intake import Messages, Prompt
 from paceline.api.loading import Loaded, refuse_drafters
 from paceline.api.opening import open_weights, warmed_up
+from paceline.api.prompts import Messages, Prompt
 from paceline.api.runtime import Runtime
 from paceline.caching.rollback import Rollback
 from paceline.diffusion.engine import DiffusionEngine

@@ -20,7 +20,7 @@ from paceline.embedding.pooling import normalize
 from paceline.embedding.ranking import Ranked, rank
 from paceline.errors import GenerationError, OptionError, PromptError, ResourceError
 from paceline.media.medium import Medium
-from paceline.models.footprint import Footprint, measure, overfull, room_for
+from paceline.models.footprint import Footprint, measure, overfull, room_for, without_weights
 from paceline.native.arrays import Rows
 from paceline.native.embedding import EmbeddingContext, check_classifier, choose_pooling
 from paceline.native.model import Model
@@ -66,8 +66,7 @@ def _open_context(model: Model, options: LoadOptions, cells: int) -> EmbeddingCo
     """For a model that has one already."""
     with closing(Model(model.files, options, model.kernels_name, simulate=True)) as simulated:
         footprint = simulate_context(simulated, options, cells)
-    more = {name: usage._replace(weights=0, mapped=0) for name, usage in footprint.items()}
-    if options.fit == "on" and (full := overfull(more, room_for(options))):
+    if options.fit == "on" and (full := overfull(without_weights(footprint), room_for(options))):
         raise ResourceError(
             f"There is not enough of {full[0]}'s memory to embed {cells:,} tokens; shorten the "
             "input, or lower ubatch_size."

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from paceline.api.embedder import simulate_context
-from paceline.api.intake import Messages, Prompt
 from paceline.api.loading import Loaded, refuse_drafters
-from paceline.api.media import find_projector, open_projector, projector_footprint
 from paceline.api.opening import open_weights, warmed_up
+from paceline.api.projectors import find_projector, open_projector, projector_footprint
+from paceline.api.prompts import Messages, Prompt
 from paceline.api.runtime import Runtime
 from paceline.caching.rollback import Rollback
 from paceline.drafting.protocol import Drafter

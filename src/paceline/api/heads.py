@@ -19,10 +19,10 @@ from paceline.native.head import HeadContext
 from paceline.native.header import ModelFiles
 from paceline.native.model import Model
 from paceline.native.rehearsal import Part, obstacle, rehearse
+from paceline.native.tensor_types import TensorType
 from paceline.options import LoadOptions
 
 _BLOCK_HEADS = {kind.name: kind for kind in (DFlash, DFlash2, DSpark)}
-_INT64 = 27
 _MOST_RENAMED = 16  # tokens; a head may have turned some unused ones into its mask
 
 
@@ -88,7 +88,7 @@ def _misfit(head: Model, target: Model) -> str | None:
         return f"its token {other[0]} is {texts[0]!r}, not {texts[1]!r}"
     if table := head.files.find("d2t"):
         tokens = np.fromfile(table.path, "<i8", table.bytes // 8, offset=table.offset)
-        if table.ggml_type != _INT64 or not ((tokens >= 0) & (tokens < ours.size)).all():
+        if table.ggml_type != TensorType.I64 or not ((tokens >= 0) & (tokens < ours.size)).all():
             return "its d2t table does not name tokens of the vocabulary"
     return None
 

@@ -4,18 +4,17 @@ import contextlib
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from paceline.api.chat_reader import ChatReader
 from paceline.api.loading import Loaded
-from paceline.api.prompts import Prompt as Prompt
-from paceline.api.prompts import Prompts
-from paceline.api.reading import ChatReader
+from paceline.api.prompts import Messages, Prompt, Prompts
 from paceline.caching.cache import Claim
-from paceline.chat import Chat, ChatTemplate, Message, Turn
+from paceline.chat import Chat, ChatTemplate, Turn
 from paceline.chat.boundaries import turn_ends
 from paceline.drafting.chain import Bounds
 from paceline.drafting.forced import Forced
@@ -24,7 +23,6 @@ from paceline.engine.prompt import Cells
 from paceline.engine.request import Listener, Request, Shift
 from paceline.errors import OptionError, PromptError, PromptTooLongError
 from paceline.native.adapters import Blend
-from paceline.native.arrays import Tokens
 from paceline.native.cells import text_end, text_of
 from paceline.native.model import Model
 from paceline.options import LoadOptions, RequestOptions
@@ -33,8 +31,6 @@ from paceline.sampling.constraint import Constraint
 from paceline.sampling.grammars import requested_grammar
 from paceline.sampling.lexicon import Lexicon
 from paceline.sampling.sampler import Sampler
-
-Conversation: TypeAlias = Sequence[Message]
 
 _FILE_DEFAULTS = {
     "temp": "temperature",
@@ -50,12 +46,6 @@ _FILE_DEFAULTS = {
 _RENDER_ARGUMENTS = {"self", "messages"}
 _FORMS = ("json_schema", "response_format", "grammar", "regex")  # a request's own replaces any
 _NEVER_KEPT = 4  # tokens at the end of a context, so that a shift has some to drop
-
-
-class Messages(NamedTuple):
-    """A conversation, where a prompt could stand too."""
-
-    conversation: Conversation
 
 
 class Intake:
@@ -125,7 +115,7 @@ class Intake:
         turn = None
         if isinstance(prompt, Messages):
             turn = self.chat.turn(prompt.conversation, options)
-            self.check_length(turn.text)
+            self.prompts.check_length(turn.text)
             tokens, media = self.prompts.of_turn(turn, self._loaded.ctx_size)
             if turn.parser:
                 # It reads step by step, since a whole reply at once would hold the others up.
@@ -175,12 +165,6 @@ class Intake:
             media=media,
             blend=blend,
         )
-
-    def check_length(self, text: str) -> None:
-        self.prompts.check_length(text)
-
-    def tokens(self, prompt: Prompt) -> Tokens:
-        return self.prompts.tokens(prompt)
 
     def _blend(self, options: RequestOptions) -> Blend:
         return self._model.adapters.blend(options.lora, options.control_vectors)

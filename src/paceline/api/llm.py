@@ -9,7 +9,7 @@ from paceline.api.base import BaseLLM
 from paceline.api.batch import Outcome, Progress, open_batch
 from paceline.api.conversations import SlotFile
 from paceline.api.embedder import Inputs
-from paceline.api.intake import Conversation, Messages, Prompt
+from paceline.api.prompts import Conversation, Messages, Prompt
 from paceline.api.streams import Stream
 from paceline.embedding.ranking import Ranked
 from paceline.engine.request import Event

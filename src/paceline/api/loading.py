@@ -9,8 +9,9 @@ from pathlib import Path
 from paceline.api.blueprint import Blueprint
 from paceline.api.draft_models import open_draft_model
 from paceline.api.heads import open_head
-from paceline.api.media import MediaReader, open_projector
+from paceline.api.media import MediaReader
 from paceline.api.opening import open_weights, warmed_up
+from paceline.api.projectors import open_projector
 from paceline.api.taps import switch_on
 from paceline.caching.rollback import Rollback, choose_rollback
 from paceline.drafting.forced import Forced

@@ -1,11 +1,9 @@
-"""Opening a projector, and laying out prompts that have images or audio."""
+"""Laying out prompts that have images or audio."""
 
 import hashlib
-import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,23 +11,15 @@ import numpy as np
 
 from paceline.caching.origin import digest
 from paceline.engine.prompt import Cells, Placed
-from paceline.errors import ModelError, PromptError, PromptTooLongError
+from paceline.errors import PromptError, PromptTooLongError
 from paceline.media.decoding import decode_audio, decode_image
 from paceline.media.medium import Medium
-from paceline.models import resolve_model, resolve_projector
-from paceline.models.footprint import HOST, Footprint, Usage
 from paceline.native.arrays import Tokens
 from paceline.native.cells import media_ids
 from paceline.native.context import Context
-from paceline.native.header import ModelFiles, read_headers
-from paceline.native.params import used_gpus
-from paceline.native.rehearsal import Part, projector_obstacle
-from paceline.options import LoadOptions
 
 if TYPE_CHECKING:
     from paceline.native.projector import Piece, Projector
-
-logger = logging.getLogger(__name__)
 
 _UNENCODED_BYTES = 48 << 10  # for a cell, about: 64 by 64 pixels, as floats
 
@@ -105,54 +95,3 @@ class MediaReader:
 def _bytes(runs: Iterable[_Run]) -> int:
     pieces = [run.piece for run in runs if run.piece]
     return sum(p.cells * _UNENCODED_BYTES if p.rows is None else p.rows.nbytes for p in pieces)
-
-
-def find_projector(target: ModelFiles, options: LoadOptions) -> ModelFiles | None:
-    """One that was asked for has to work. One that only lies beside the model may not."""
-    if name := options.mmproj or options.mmproj_url:
-        path = resolve_model(name, hf_token=options.hf_token, offline=options.offline)
-        return _checked(path, target, options)
-    if not options.mmproj_auto or options.shard:
-        return None
-    try:
-        found = resolve_projector(
-            options.source, hf_token=options.hf_token, offline=options.offline
-        )
-        return _checked(found, target, options) if found else None
-    except ModelError as error:
-        logger.warning("The model takes only text. %s", error)
-        return None
-
-
-def _checked(path: Path, target: ModelFiles, options: LoadOptions) -> ModelFiles:
-    files = read_headers([path])
-    if files.architecture != "clip":
-        raise ModelError(f"{path} is not a projector, but a {files.architecture!r:.40} file.")
-    if reason := projector_obstacle(Part(target, options), path):
-        raise ModelError(f"{reason}.")
-    return files
-
-
-def projector_footprint(files: ModelFiles | None, options: LoadOptions) -> Footprint:
-    """libmtmd cannot be simulated. It takes its weights, and about as much again to compute in."""
-    if not files:
-        return {}
-    gpus = used_gpus(options) if options.mmproj_offload else []
-    usage = Usage(weights=files.weight_bytes, compute=files.weight_bytes)
-    return {gpus[0].name if gpus else HOST: usage}
-
-
-def open_projector(files: ModelFiles, context: Context, resources: ExitStack) -> MediaReader:
-    from paceline.native.projector import Projector  # text models start faster without libmtmd
-
-    if context.model.has_encoder or not context.memory.exists:
-        raise ModelError("A model with an encoder cannot have a projector.")
-    projector = Projector(files.paths[0], context.model, context.options)
-    resources.callback(projector.close)
-    logger.info(
-        "%s: %s input, on the %s",
-        files.paths[0].name,
-        " and ".join(projector.modalities) or "no",
-        "gpu" if projector.on_gpu else "cpu",
-    )
-    return MediaReader(projector, files.paths[0], context)

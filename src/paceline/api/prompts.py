@@ -1,13 +1,13 @@
 """From the many forms of a prompt to the cells that it fills."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from paceline.api.infill import Infill, infill_tokens
 from paceline.api.loading import Loaded
-from paceline.chat import Turn
+from paceline.chat import Message, Turn
 from paceline.engine.prompt import Cells
 from paceline.errors import PromptError, PromptTooLongError
 from paceline.media.medium import Medium
@@ -15,8 +15,15 @@ from paceline.native.arrays import Tokens
 from paceline.options import RequestOptions
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Sequence[str | int | Tokens | Medium] | Infill
+Conversation: TypeAlias = Sequence[Message]
 
 _QUICKLY_TOKENIZED = 100_000  # characters
+
+
+class Messages(NamedTuple):
+    """A conversation, where a prompt could stand too."""
+
+    conversation: Conversation
 
 
 def has_media(parts: Any) -> bool:
@@ -42,9 +49,8 @@ class Prompts:
     def of_parts(self, parts: Sequence[Any]) -> Cells:
         """Media, among texts and token ids. Where there are only ids, no BOS is added."""
         runs = [part if isinstance(part, Medium) else self._run(part) for part in parts]
-        is_verbatim = {type(part) is str for part in parts if not isinstance(part, Medium)} == {
-            False
-        }
+        are_texts = [type(part) is str for part in parts if not isinstance(part, Medium)]
+        is_verbatim = bool(are_texts) and not any(are_texts)
         first, bos = runs[0], self._vocabulary.bos
         has_bos = not isinstance(first, Medium) and first[:1].tolist() == [bos]
         if self._vocabulary.adds_bos and not is_verbatim and not has_bos:

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 from paceline.api.conversations import Conversations
 from paceline.api.embedder import Embedder
+from paceline.api.hidden_states import hidden_states
 from paceline.api.infill import Infill
 from paceline.api.info import ModelInfo
-from paceline.api.intake import Conversation, Intake, Messages, Prompt
-from paceline.api.internals import hidden_states
+from paceline.api.intake import Intake
 from paceline.api.loading import Loaded
+from paceline.api.prompts import Conversation, Messages, Prompt
 from paceline.chat import Chat
 from paceline.chat.template import given_template
 from paceline.drafting.protocol import Drafter
@@ -186,7 +187,7 @@ class Runtime(ABC):
 
     def check_length(self, text: str) -> None:
         with self._open():
-            self._intake.check_length(text)
+            self._intake.prompts.check_length(text)
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         with self._open():
@@ -205,7 +206,7 @@ class Runtime(ABC):
 
     def hidden_states(self, prompt: Prompt, layers: Sequence[Tap]) -> Rows:
         with self._open():
-            tokens = self._intake.tokens(prompt)
+            tokens = self._intake.prompts.tokens(prompt)
             return hidden_states(self._loaded.context, self._loaded.ctx_size, tokens, layers)
 
     def embedding_matrix(self) -> Rows:

@@ -11,7 +11,7 @@ import click
 from paceline.bench.prompts import bundled_tasks, parse_tasks
 from paceline.cli.flags import Command
 from paceline.cli.loading import loads_model, read_load_flags
-from paceline.native.devices import list_devices
+from paceline.native.devices import cpu_device
 from paceline.options import LoadOptions
 from paceline.toolbox.text import decode_text
 
@@ -77,7 +77,7 @@ def bench(
     if only != "workloads":
         with bench_tables.progress("Timing passes"):
             passes = measure_passes(options, depth=depth, rounds=rounds)
-    cpu = next(device.description for device in list_devices() if device.name == "CPU")
+    cpu = cpu_device().description
     report = Report(cpu, scores, passes, advise(keywords, scores) if scores else None)
 
     if as_json:

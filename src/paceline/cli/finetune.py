@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paceline.cli.flags import Command, FlagSet
-from paceline.cli.loading import start_log
+from paceline.cli.log import start_log
+from paceline.cli.statuses import INTERRUPTED
 from paceline.models.progress import shows_bars
 from paceline.options.training import TrainingOptions
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from paceline.training import FinetuneProgress, FinetuneResult
 
 _flags = FlagSet(TrainingOptions)
-_INTERRUPTED = 130
 _LINES_PER_EPOCH = 10
 
 
@@ -62,7 +62,7 @@ def finetune(
         if result.adapter:
             click.echo(result.adapter)
     if not result.adapter:
-        raise click.exceptions.Exit(_INTERRUPTED)
+        raise click.exceptions.Exit(INTERRUPTED)
 
 
 @contextmanager

@@ -1,28 +1,18 @@
-"""What every command that loads a model shares: its flags, its MODEL argument and its log."""
+"""What every command that loads a model shares: its flags, and its MODEL argument."""
 
-import logging
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
 from paceline.cli.flags import FlagSet
+from paceline.cli.log import DEFAULT_VERBOSITY, MOST_VERBOSE, start_log
 from paceline.native.devices import Device, list_devices
 from paceline.options import LoadOptions
 from paceline.options.rpc import RpcOptions
 
 _SOURCES = ("model", "hf_repo", "model_url")
-_LEVELS = (
-    logging.CRITICAL,
-    logging.ERROR,
-    logging.WARNING,
-    logging.INFO,
-    logging.INFO,
-    logging.DEBUG,
-)
-_DEFAULT_VERBOSITY, _TRACE, _DEBUG = 3, 4, 5
 _load_flags = FlagSet(LoadOptions)
 
 
@@ -31,8 +21,8 @@ def loads_model(command: click.Command) -> click.Command:
         click.Option(["-v", "--verbose", "--log-verbose"], is_flag=True, help="Log everything."),
         click.Option(
             ["-lv", "--verbosity", "--log-verbosity"],
-            type=click.IntRange(0, _DEBUG, clamp=True),
-            default=_DEFAULT_VERBOSITY,
+            type=click.IntRange(0, MOST_VERBOSE, clamp=True),
+            default=DEFAULT_VERBOSITY,
             envvar="LLAMA_ARG_LOG_VERBOSITY",
             help="1 errors, 2 warnings, 3 information, 4 libllama's warnings, 5 everything. [3]",
         ),
@@ -72,29 +62,6 @@ def read_load_flags(
 def _names_a_model(text: str) -> bool:
     is_one_word = len(text.split()) == 1
     return os.access(text, os.F_OK) or (is_one_word and ("/" in text or text.endswith(".gguf")))
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
-        return f"Warning: {text}" if record.levelno == logging.WARNING else text
-
-
-def start_log(verbosity: int = _DEFAULT_VERBOSITY, *, verbose: bool = False) -> None:
-    verbosity = _DEBUG if verbose else verbosity
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter())
-    root = logging.getLogger("paceline")
-    root.handlers = [handler]
-    root.propagate = False
-    root.setLevel(_LEVELS[verbosity])
-    logging.getLogger("paceline.llama").setLevel(_LEVELS[verbosity if verbosity >= _TRACE else 0])
-
-
-def log_also_to(path: str) -> None:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.getLogger("paceline").addHandler(handler)
 
 
 def _print_devices(ctx: click.Context, _param: click.Parameter, is_given: bool) -> None:

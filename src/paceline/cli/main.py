@@ -22,11 +22,10 @@ from paceline.cli.quantize import quantize
 from paceline.cli.rpc_server import rpc_server
 from paceline.cli.run import run
 from paceline.cli.serve import serve
+from paceline.cli.statuses import FAILED, INTERRUPTED, MISUSED
 from paceline.errors import OptionError, PacelineError
 
 logger = logging.getLogger(__name__)
-
-_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 @click.group(
@@ -50,17 +49,17 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(_MISUSED)
+        sys.exit(MISUSED)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except PacelineError as error:
-        _fail(str(error), _MISUSED if isinstance(error, OptionError) else _FAILED)
+        _fail(str(error), MISUSED if isinstance(error, OptionError) else FAILED)
     except click.Abort:
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
     except OSError as error:
         # Python would try the failed write again at exit, and complain at length.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror}.", _FAILED)
+        _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror}.", FAILED)
     sys.exit(status if isinstance(status, int) else 0)
 
 

@@ -1,10 +1,13 @@
 """`paceline pull`: fetch a model ahead of its use."""
 
 import json
+from typing import Any
 
 import click
 
 from paceline import models
+from paceline.cli.flags import FlagSet
+from paceline.options.hub import HubOptions
 
 _EXAMPLES = """\b
 Examples:
@@ -14,24 +17,18 @@ Examples:
   paceline pull ./my-finetune:Q5_K_M
   paceline pull https://example.com/model.gguf --json
 """
+_flags = FlagSet(HubOptions)
 
 
+@_flags
 @click.command(epilog=_EXAMPLES)
 @click.argument("model")
 @click.option("-hff", "--hf-file", metavar="FILE", help="The exact file, in place of a tag.")
-@click.option("-hft", "--hf-token", metavar="TOKEN", help="The hub token.  [default: HF_TOKEN]")
 @click.option("--draft", is_flag=True, help="Accept a repository that holds only draft files.")
 @click.option("--no-mmproj", is_flag=True, help="Leave out the projector for images or audio.")
-@click.option("--offline", is_flag=True, envvar="LLAMA_ARG_OFFLINE", help="Use only the cache.")
 @click.option("--json", "as_json", is_flag=True, help="Print name, path and size_bytes as JSON.")
 def pull(
-    model: str,
-    hf_file: str | None,
-    hf_token: str | None,
-    draft: bool,
-    no_mmproj: bool,
-    offline: bool,
-    as_json: bool,
+    model: str, hf_file: str | None, draft: bool, no_mmproj: bool, as_json: bool, **values: Any
 ) -> None:
     """Download or update a model, and print its path.
 
@@ -39,14 +36,8 @@ def pull(
     file. Safetensors weights are converted and quantized. An interrupted download resumes.
     A repository's projector for images or audio comes along.
     """
-    path = models.pull(
-        model,
-        hf_file=hf_file,
-        hf_token=hf_token,
-        offline=offline,
-        draft=draft,
-        mmproj_auto=not no_mmproj,
-    )
+    hub = _flags.read(values)
+    path = models.pull(model, hf_file=hf_file, draft=draft, mmproj_auto=not no_mmproj, **hub)
     if as_json:
         size = sum(shard.stat().st_size for shard in models.split_paths(path))
         click.echo(json.dumps({"name": model, "path": str(path), "size_bytes": size}))

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from paceline.cli.flags import Command, FlagSet
-from paceline.cli.loading import describe_device, start_log
+from paceline.cli.loading import describe_device
+from paceline.cli.log import start_log
 from paceline.cluster.worker import RpcWorker
 from paceline.errors import WorkerError
 from paceline.options.rpc import WorkerOptions

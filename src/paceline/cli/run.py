@@ -16,13 +16,13 @@ from paceline import LLM, Audio, Image, Message, Reply, Stream, TokenLogprob
 from paceline.cli.display import show
 from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import loads_model, read_load_flags
+from paceline.cli.statuses import INTERRUPTED
 from paceline.errors import PromptError
 from paceline.options import RequestOptions
 from paceline.toolbox.text import decode_text
 
 logger = logging.getLogger(__name__)
 
-_INTERRUPTED = 130
 _PATIENCE = 2  # seconds
 _ATTACHING: dict[str, type[Image | Audio]] = {"/image": Image, "/audio": Audio}
 _request_flags = FlagSet(RequestOptions)
@@ -84,7 +84,7 @@ def run(
         if as_json:
             click.echo(json.dumps(_as_json(reply)))
     if reply.finish_reason == "cancelled":
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
 
 
 def _user(text: str, media: Sequence[Image | Audio]) -> Message:

@@ -14,7 +14,8 @@ import paceline
 from paceline.api.kinds import open_runtime
 from paceline.cli import llama_flags
 from paceline.cli.flags import Command, FlagSet
-from paceline.cli.loading import loads_model, log_also_to, read_load_flags
+from paceline.cli.loading import loads_model, read_load_flags
+from paceline.cli.log import log_also_to
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
 from paceline.toolbox.text import decode_text

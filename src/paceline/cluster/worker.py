@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from paceline.errors import WorkerError
 from paceline.folders import cache_folder
-from paceline.native.devices import Device, choose_gpus, list_devices
-from paceline.native.host import default_threads
+from paceline.native.devices import Device, choose_gpus, cpu_device
+from paceline.native.host import thread_count
 from paceline.native.rpc_server import RpcServer
 from paceline.options.rpc import WorkerOptions
 
@@ -30,7 +30,7 @@ class RpcWorker:
                 self.cache.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise WorkerError(f"Cannot keep tensors in {self.cache}: {error.strerror}.") from None
-        threads = options.threads if options.threads > 0 else default_threads()
+        threads = thread_count(options.threads)
         self._server = RpcServer(options.host, options.port, self.devices, threads, self.cache)
         self.address = f"{self._server.host}:{self._server.port}"
         is_local = ipaddress.ip_address(self._server.host).is_loopback
@@ -54,7 +54,7 @@ class RpcWorker:
 
 
 def _offered(names: Sequence[str]) -> list[Device]:
-    cpu = [device for device in list_devices() if device.name == "CPU"]
+    cpu = [cpu_device()]
     others = [name for name in names if name.lower() != "cpu"]
     if names and not others:
         return cpu

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from paceline.native.context import Context
-from paceline.native.devices import list_devices
+from paceline.native.devices import cpu_device
 from paceline.native.header import ModelFiles
 from paceline.native.host import available_memory
 from paceline.native.kernels import kernel_library
 from paceline.native.params import used_gpus
+from paceline.native.tensor_types import TensorType
 from paceline.options import LoadOptions
 
 HOST = "CPU"
 
 _USABLE_SHARE = 0.9  # of the host's available memory; the rest is for Python and everybody else
 _GPU_MARGIN = 1024  # MiB
-_Q8_0, _COARSE_SAVING = 8, 3 / 8.5  # of the bits of a weight
+_COARSE_SAVING = 3 / 8.5  # of the bits of a weight
 
 
 class Usage(NamedTuple):
@@ -44,14 +45,23 @@ def combined(footprints: Iterable[Footprint]) -> Footprint:
     return total
 
 
+def without_weights(footprint: Footprint) -> Footprint:
+    """What one more context adds to a model that is loaded anyway."""
+    return {name: usage._replace(weights=0, mapped=0) for name, usage in footprint.items()}
+
+
+def maps_weights(options: LoadOptions) -> bool:
+    """Whether the system can drop them, and read them from their file again."""
+    return options.weight_loading in ("auto", "mmap")
+
+
 def measure(context: Context, *, coarse: bool = False) -> Footprint:
     """Of a context and its model, which may be simulated."""
     model, options = context.model, context.options
-    cpu = next(device for device in list_devices() if device.name == HOST)
-    plain, repacked = context.memory_use(), context.memory_use(cpu)
+    plain, repacked = context.memory_use(), context.memory_use(cpu_device())
     panels = 0 if model.kernels_name == "stock" else min(packable_bytes(model.files), plain.model)
     saved = _coarse_saving(model.files) if coarse and panels else 0
-    is_mapped = options.weight_loading in ("auto", "mmap")
+    is_mapped = maps_weights(options)
     host = Usage(
         # Panels replace the pages of a mapped file, and add to weights that were copied.
         weights=plain.model + repacked.model + panels * (not is_mapped) - saved,
@@ -69,7 +79,8 @@ def packable_bytes(files: ModelFiles) -> int:
 
 
 def _coarse_saving(files: ModelFiles) -> int:
-    return int(_COARSE_SAVING * sum(t.bytes for t in files.tensors if t.ggml_type == _Q8_0))
+    rounded = sum(each.bytes for each in files.tensors if each.ggml_type == TensorType.Q8_0)
+    return int(_COARSE_SAVING * rounded)
 
 
 def usable_memory() -> int:

@@ -2,12 +2,20 @@
 
 import os
 
+from paceline.errors import ModelNotFoundError
+
 
 def hub_endpoint() -> str:
     chosen = os.environ.get("MODEL_ENDPOINT") or os.environ.get("HF_ENDPOINT")
     return (chosen or "https://huggingface.co").rstrip("/")
 
 
-def offline_by_environment() -> bool:
+def is_offline(asked: bool) -> bool:
     value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    return value.upper() in ("1", "ON", "YES", "TRUE")
+    return asked or value.upper() in ("1", "ON", "YES", "TRUE")
+
+
+def not_cached(name: str) -> ModelNotFoundError:
+    return ModelNotFoundError(
+        f"{name} is not cached and offline mode is on; `paceline models` lists what is cached."
+    )

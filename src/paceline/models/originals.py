@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from paceline.errors import ModelError, ModelNotFoundError
 from paceline.models.hub_cache import RepoCache
-from paceline.models.resolve import _folder_source, _is_offline, _not_cached, _parse
+from paceline.models.hub_settings import is_offline, not_cached
+from paceline.models.names import folder_source, parse_name
 from paceline.models.source import Source
 from paceline.models.storage import explain_os_errors
 from paceline.models.urls import UrlModel
@@ -24,15 +25,15 @@ def read_original(
     progress: bool = False,
 ) -> _Result:
     """What `read` makes of the files. The hub is asked only if it needs one that is not cached."""
-    place, _quantization = _parse(name)
+    place, _quantization = parse_name(name)
     with explain_os_errors(f"get {os.fspath(name)}"):
         if isinstance(place, RepoCache):
             for snapshot in place.snapshots():
                 # What another tool fetched may be too little to judge the model by.
                 with suppress(ModelNotFoundError if snapshot.listed else ModelError):
                     return read(snapshot)
-            if _is_offline(offline):
-                raise _not_cached(place.repo)
+            if is_offline(offline):
+                raise not_cached(place.repo)
 
             from paceline.models.hub import latest_revision
 
@@ -42,4 +43,4 @@ def read_original(
                 f"{os.fspath(name)} is a single file; name the Hugging Face folder or repository "
                 "that it was made from, whose adapters fit the GGUF file too."
             )
-        return read(_folder_source(place))
+        return read(folder_source(place))

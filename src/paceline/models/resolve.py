@@ -1,28 +1,24 @@
-"""What kind of thing a model's name is, and whether the cache or the network answers for it."""
+"""From a model's name to its file, by way of the cache or the network."""
 
 import logging
 import os
-import re
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paceline.errors import DownloadError, ModelError, ModelNotFoundError
 from paceline.models.hub_cache import RepoCache, Snapshot
-from paceline.models.hub_settings import offline_by_environment
+from paceline.models.hub_settings import is_offline, not_cached
+from paceline.models.names import folder_source, parse_name
+from paceline.models.progress import shows_bars
 from paceline.models.projectors import choose_projector, obtain_projector
 from paceline.models.request import Request, find_ready, obtain
-from paceline.models.selection import DEFAULT_TAG, holds_no_model, variants
+from paceline.models.selection import DEFAULT_TAG, variants
 from paceline.models.shards import first_of_complete_set
-from paceline.models.source import Source, scan_files
 from paceline.models.storage import explain_os_errors
 from paceline.models.urls import UrlModel
-from paceline.options.base import home_expanded
 
 logger = logging.getLogger(__name__)
-
-_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -42,8 +38,8 @@ def resolve_model(
     draft: bool = False,
 ) -> Path:
     """Like `pull`, but a cached model is returned without asking the network for a newer one."""
-    request = Request(None, hf_file, draft, _shows_bars(progress))
-    return _locate(name, request, _Network(hf_token, _is_offline(offline), refresh=False))
+    request = Request(None, hf_file, draft, shows_bars(progress))
+    return _locate(name, request, _Network(hf_token, is_offline(offline), refresh=False))
 
 
 def resolve_projector(
@@ -59,14 +55,14 @@ def resolve_projector(
     There is none for a single file or a URL. A cached model whose projector cannot be fetched
     gets none either, so that it still runs on text.
     """
-    place, tag = _parse(name)
-    request = Request(tag, hf_file, draft=False, progress=_shows_bars(progress))
+    place, tag = parse_name(name)
+    request = Request(tag, hf_file, draft=False, progress=shows_bars(progress))
     with explain_os_errors(f"get the projector of {os.fspath(name)}"):
         if isinstance(place, RepoCache):
-            network = _Network(hf_token, _is_offline(offline), refresh=False)
+            network = _Network(hf_token, is_offline(offline), refresh=False)
             return _projector_from_hub(place, request, network)
         if isinstance(place, Path) and place.is_dir():
-            return obtain_projector(_folder_source(place), request)
+            return obtain_projector(folder_source(place), request)
     return None
 
 
@@ -95,20 +91,12 @@ def pull(
     Returns:
         The model's path; for a model in shards, that of the first.
     """
-    request = Request(None, hf_file, draft, _shows_bars(progress), mmproj_auto and not draft)
-    return _locate(name, request, _Network(hf_token, _is_offline(offline), refresh=True))
-
-
-def _shows_bars(progress: bool | None) -> bool:
-    return bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-
-
-def _is_offline(offline: bool) -> bool:
-    return offline or offline_by_environment()
+    request = Request(None, hf_file, draft, shows_bars(progress), mmproj_auto and not draft)
+    return _locate(name, request, _Network(hf_token, is_offline(offline), refresh=True))
 
 
 def _locate(name: str | os.PathLike[str], request: Request, network: _Network) -> Path:
-    place, tag = _parse(name)
+    place, tag = parse_name(name)
     request = replace(request, tag=tag)
     if isinstance(place, UrlModel):
         return _from_url(place, request, network)
@@ -116,42 +104,8 @@ def _locate(name: str | os.PathLike[str], request: Request, network: _Network) -
         if isinstance(place, RepoCache):
             return _from_hub(place, request, network)
         if place.is_dir():
-            return obtain(_folder_source(place), request)
+            return obtain(folder_source(place), request)
         return first_of_complete_set(place)
-
-
-def _parse(name: str | os.PathLike[str]) -> tuple[Path | RepoCache | UrlModel, str | None]:
-    """The file, folder, repository or URL that a name stands for, and its tag."""
-    text = os.fspath(name)
-    if not text:
-        raise ModelNotFoundError("The model's name is empty.")
-    if text.lower().startswith(("http://", "https://")):
-        return UrlModel(text), None
-    with explain_os_errors(f"get {text}"):
-        if (path := home_expanded(text)).is_dir() or path.is_file():
-            return path, None
-        if path.exists():
-            raise ModelError(f"{text} is not a regular file.")
-        base, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
-        if base and home_expanded(base).is_dir():
-            return home_expanded(base), tag or None
-        if base and home_expanded(base).is_file():
-            raise ModelNotFoundError(f"{base} is a single file, so it takes no :{tag}.")
-        if text.lower().endswith(".gguf") or not isinstance(name, str):
-            raise ModelNotFoundError(f"There is no file or folder {text}.")
-        if _REPO.fullmatch(base):
-            return RepoCache(base), tag or None
-    raise ModelNotFoundError(
-        f"There is no file or folder {text}, and a model on the hub is named owner/repo[:QUANT]."
-    )
-
-
-def _folder_source(folder: Path) -> Source:
-    folder = folder.resolve()
-    files = scan_files(folder, depth=2)
-    # A tool may have written its result beside the model that it was made from.
-    kept = {name: file for name, file in files.items() if not holds_no_model(folder / name)}
-    return Source(str(folder), folder, kept)
 
 
 def _from_url(model: UrlModel, request: Request, network: _Network) -> Path:
@@ -159,7 +113,7 @@ def _from_url(model: UrlModel, request: Request, network: _Network) -> Path:
         if (ready := model.find_ready()) and (network.offline or not network.refresh):
             return ready
         if network.offline:
-            raise _not_cached(model.name)
+            raise not_cached(model.name)
         return model.fetch(network.token, refresh=network.refresh, progress=request.progress)
 
 
@@ -169,7 +123,7 @@ def _from_hub(cache: RepoCache, request: Request, network: _Network) -> Path:
     if network.offline:
         if made := _make_from_cache(cache, request):
             return made
-        raise _not_cached(":".join(filter(None, [cache.repo, request.file or request.tag])))
+        raise not_cached(":".join(filter(None, [cache.repo, request.file or request.tag])))
 
     from paceline.models.hub import latest_revision
 
@@ -236,9 +190,3 @@ def _projector_from_hub(cache: RepoCache, request: Request, network: _Network) -
             logger.warning("The projector of %s could not be fetched. %s", cache.repo, error)
     held = (obtain_projector(snapshot.fetched_part(), request) for snapshot in relevant)
     return next(filter(None, held), None)
-
-
-def _not_cached(name: str) -> ModelNotFoundError:
-    return ModelNotFoundError(
-        f"{name} is not cached and offline mode is on; `paceline models` lists what is cached."
-    )

@@ -10,13 +10,14 @@ from paceline.models.footprint import (
     Footprint,
     Usage,
     combined,
+    maps_weights,
     packable_bytes,
     usable_memory,
 )
 from paceline.native.header import ModelFiles
 from paceline.native.kernels import kernel_library
 from paceline.native.model import Model
-from paceline.native.params import uses_gpu
+from paceline.native.params import used_gpus
 from paceline.options import LoadOptions
 
 logger = logging.getLogger(__name__)
@@ -93,8 +94,8 @@ def choose_kernels(files: ModelFiles, options: LoadOptions) -> str:
         return options.kernels
 
     panels = packable_bytes(files)
-    copied = files.weight_bytes * (options.weight_loading not in ("auto", "mmap"))
-    if uses_gpu(options) or 2 * panels < files.weight_bytes:
+    copied = files.weight_bytes * (not maps_weights(options))
+    if used_gpus(options) or 2 * panels < files.weight_bytes:
         return "stock"
     if options.fit == "on" and panels + copied > usable_memory() * _PANEL_SHARE:
         logger.warning("Using the stock kernels: repacked weights would not fit in memory.")

@@ -7,9 +7,10 @@ from pathlib import Path
 from paceline.errors import ModelError
 from paceline.models import selection
 from paceline.models.hub_cache import RepoCache
+from paceline.models.names import parse_name
 from paceline.models.originals import read_original
 from paceline.models.request import Request, obtain
-from paceline.models.resolve import _parse, resolve_model
+from paceline.models.resolve import resolve_model
 from paceline.models.source import Source
 
 _FLOAT_TAGS = ("BF16", "F16", "F32")
@@ -17,7 +18,7 @@ _FLOAT_TAGS = ("BF16", "F16", "F32")
 
 def names_whole_source(name: str | os.PathLike[str]) -> bool:
     """Whether it is a folder or a repository, with no tag that picks one of its models."""
-    place, tag = _parse(name)
+    place, tag = parse_name(name)
     is_folder = isinstance(place, Path) and place.is_dir()
     return tag is None and (is_folder or isinstance(place, RepoCache))
 
@@ -36,7 +37,7 @@ def resolve_unquantized(
             name, hf_file=hf_file, hf_token=hf_token, offline=offline, progress=progress
         )
 
-    place, _ = _parse(name)
+    place, _ = parse_name(name)
 
     def obtain_floats(source: Source) -> Path:
         offered = selection.candidates(source, draft=False)

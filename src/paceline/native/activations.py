@@ -13,9 +13,8 @@ from paceline.native.context import Context
 from paceline.native.head import HeadContext
 from paceline.native.library import bind, llama
 from paceline.native.model import Model
+from paceline.native.tensor_types import TensorType
 from paceline.options import LoadOptions
-
-_F32 = 0
 
 
 class _Tensor(ctypes.Structure):
@@ -80,7 +79,7 @@ class Watcher:
     def _wants(self, node: _Tensor) -> bool:
         return (
             _operator(node.op) in (b"MUL_MAT", b"MUL_MAT_ID")
-            and node.src[1].contents.type == _F32
+            and node.src[1].contents.type == TensorType.F32
             and _weight_name(node) in self._weights
         )
 

@@ -17,10 +17,10 @@ from paceline.native.arrays import Rows
 from paceline.native.header import read_headers
 from paceline.native.library import llama
 from paceline.native.log import capture_log
+from paceline.native.tensor_types import TensorType
 from paceline.options.adapters import AdapterOptions, AdapterScale
 
 _DIRECTION = re.compile(r"direction\.([1-9][0-9]{0,5})")
-_F32 = 0
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,8 @@ def _read_vector(path: Path, layers: int, width: int) -> Rows:
     """A row for each layer from 1 on."""
     rows, tensors = np.zeros((layers, width), np.float32), read_headers([path]).tensors
     names = [_DIRECTION.fullmatch(tensor.name) for tensor in tensors]
-    if not tensors or not all(names) or any(tensor.ggml_type != _F32 for tensor in tensors):
+    are_floats = all(tensor.ggml_type == TensorType.F32 for tensor in tensors)
+    if not tensors or not all(names) or not are_floats:
         raise ModelError(f"{path} is not a control vector, with F32 tensors named direction.N.")
     for tensor, layer in zip(tensors, (int(name[1]) for name in names if name), strict=True):
         if tensor.elements != width or layer > layers:

@@ -47,6 +47,10 @@ def list_devices(rpc: Sequence[str] = ()) -> list[Device]:
     ]
 
 
+def cpu_device() -> Device:
+    return next(device for device in list_devices() if device.name == "CPU")
+
+
 def _describe(handle: int) -> Device:
     free, total = c_size_t(), c_size_t()
     _memory(handle, ctypes.byref(free), ctypes.byref(total))

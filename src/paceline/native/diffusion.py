@@ -13,7 +13,7 @@ class DiffusionContext(Context):
     @property
     def mask_token(self) -> int | None:
         token: int = llama.llama_vocab_mask(llama.llama_model_get_vocab(self.model.handle))
-        return token if 0 <= token < self.model.vocabulary.size else None
+        return self.model.vocabulary.defined(token)
 
     @property
     def shifts_logits(self) -> bool | None:

@@ -13,12 +13,12 @@ from paceline.native.batch import MediaRows, Span
 from paceline.native.context import Context
 from paceline.native.library import bind, llama
 from paceline.native.model import Model
+from paceline.native.tensor_types import TensorType
 from paceline.options import LoadOptions
 from paceline.options.embedding import Pooling
 
 _POOLINGS: tuple[Pooling, ...] = ("none", "mean", "cls", "last", "rank")  # as libllama counts
 _SEQUENCES = 64  # that may share a pass
-_F32 = 0
 _BERT_UNKNOWN = 100  # libllama's default
 
 _token_rows = bind("llama_get_embeddings", ctypes.c_void_p, ctypes.c_void_p)
@@ -46,9 +46,7 @@ class Markers(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "Markers":
-        def defined(token: int) -> int | None:
-            return token if 0 <= token < model.vocabulary.size else None
-
+        defined = model.vocabulary.defined
         vocabulary = llama.llama_model_get_vocab(model.handle)
         unknown = model.metadata("tokenizer.ggml.unknown_token_id") or ""
         template: bytes | None = llama.llama_model_chat_template(model.handle, b"rerank")
@@ -162,7 +160,7 @@ class _Segments:
     def __init__(self, model: Model) -> None:
         types = model.files.find("token_types.weight")
         assert types
-        if types.ggml_type != _F32:
+        if types.ggml_type != TensorType.F32:
             raise ModelError(f"The token types in {types.path} are not F32.")
         file = model.open_files[model.files.paths.index(types.path)]
         stored = np.frombuffer(os.pread(file.fileno(), types.bytes, types.offset), np.float32)

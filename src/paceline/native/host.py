@@ -20,6 +20,11 @@ def default_threads() -> int:
     return min(limits)
 
 
+def thread_count(asked: int) -> int:
+    """What a `threads` option means: below 1, the default."""
+    return asked if asked > 0 else default_threads()
+
+
 def available_memory() -> int:
     """Bytes that can be taken without swapping or passing a container's limit."""
     available = psutil.virtual_memory().available

@@ -2,32 +2,22 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from ctypes import c_char_p, c_float, c_void_p
 from typing import Any
 
 from paceline.errors import OptionError
 from paceline.native.devices import Device, choose_gpus, find_buffer_type
-from paceline.native.host import default_threads
+from paceline.native.host import thread_count
 from paceline.native.library import llama
 from paceline.native.rpc import connect
+from paceline.native.tensor_types import TensorType
 from paceline.options import LoadOptions
 
 _LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4}
 _SPLIT_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}
 _ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
-_CACHE_TYPES = {
-    "f32": 0,
-    "f16": 1,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q5_0": 6,
-    "q5_1": 7,
-    "q8_0": 8,
-    "iq4_nl": 20,
-    "bf16": 30,
-    "f8_e4m3": 43,
-}
 _EXPERTS = r"\.ffn_(gate_up|gate|up|down)_(ch)?exps"
 _DENSE_FFN = r"\.ffn_(gate|up|down)\."
 
@@ -42,13 +32,9 @@ def used_gpus(options: LoadOptions) -> list[Device]:
     return gpus if options.gpu_layers != 0 else []
 
 
-def uses_gpu(options: LoadOptions) -> bool:
-    return bool(used_gpus(options))
-
-
 def thread_counts(options: LoadOptions) -> tuple[int, int]:
     """For passes of one token, and of several."""
-    threads = options.threads if options.threads > 0 else default_threads()
+    threads = thread_count(options.threads)
     return threads, options.threads_batch if options.threads_batch > 0 else threads
 
 
@@ -85,10 +71,7 @@ class ModelParams:
             self._placements = (_Placement * (len(placements) + 1))(*placements)
             params.tensor_buft_overrides = ctypes.addressof(self._placements)
         if options.override_kv:
-            self._overrides = (llama.llama_model_kv_override * (len(options.override_kv) + 1))()
-            for entry, (key, value) in zip(self._overrides, options.override_kv, strict=False):
-                _fill_override(entry, key, value)
-            params.kv_overrides = self._overrides
+            self._overrides = params.kv_overrides = override_array(options.override_kv)
 
     def close(self) -> None:
         """Leave the workers free for other clients."""
@@ -104,6 +87,14 @@ def _placements(options: LoadOptions) -> list[_Placement]:
         _Placement(os.fsencode(pattern), find_buffer_type(buffer, options.rpc))
         for pattern, buffer in rules
     ]
+
+
+def override_array(overrides: Sequence[tuple[str, bool | int | float | str]]) -> Any:
+    """As `llama_model_kv_override`s, with the empty one that ends them."""
+    array = (llama.llama_model_kv_override * (len(overrides) + 1))()
+    for entry, (key, value) in zip(array, overrides, strict=False):
+        _fill_override(entry, key, value)
+    return array
 
 
 def _fill_override(entry: Any, key: str, value: bool | int | float | str) -> None:
@@ -130,8 +121,8 @@ def context_params(options: LoadOptions, cells: int, outputs: int, snapshots: in
     params.n_rs_seq = max(0, min(snapshots, params.n_ubatch - 2)) if options.is_unified else 0
     params.n_threads, params.n_threads_batch = thread_counts(options)
     params.kv_unified = options.kv_unified
-    params.type_k = _CACHE_TYPES[options.cache_type_k]
-    params.type_v = _CACHE_TYPES[options.cache_type_v]
+    params.type_k = TensorType[options.cache_type_k.upper()]
+    params.type_v = TensorType[options.cache_type_v.upper()]
     params.flash_attn_type = _FLASH_ATTENTION[options.flash_attn]
     params.swa_full = options.swa_full
     params.offload_kqv = options.kv_offload

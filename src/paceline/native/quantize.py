@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.errors import ModelError, OptionError, ResourceError
-from paceline.native.host import default_threads
+from paceline.native.host import thread_count
 from paceline.native.library import bind, llama
 from paceline.native.log import capture_log
-from paceline.native.params import _fill_override
+from paceline.native.params import override_array
 from paceline.options.quantize import QuantizeOptions
 
 # The values of `llama_ftype` that need no importance matrix.
@@ -157,7 +157,7 @@ def _parameters(type_name: str, options: QuantizeOptions, importance: Importance
     params = llama.llama_model_quantize_default_params()
     type_name, types = file_type_name(type_name), _tensor_types()
     params.ftype, params.only_copy = ALL_FILE_TYPES[type_name], type_name == "COPY"
-    params.nthread = options.threads if options.threads > 0 else default_threads()
+    params.nthread = thread_count(options.threads)
     params.max_buf_size = options.max_buffer_size << 20
     params.pure, params.keep_split = options.pure, options.keep_split
     params.allow_requantize = options.allow_requantize
@@ -171,10 +171,7 @@ def _parameters(type_name: str, options: QuantizeOptions, importance: Importance
     if layers := sorted(set(options.prune_layers)):
         params.prune_layers = (c_int32 * (len(layers) + 1))(*layers, -1)
     if options.override_kv:
-        overrides = (llama.llama_model_kv_override * (len(options.override_kv) + 1))()
-        for entry, (key, value) in zip(overrides, options.override_kv, strict=False):
-            _fill_override(entry, key, value)
-        params.kv_overrides = overrides
+        params.kv_overrides = override_array(options.override_kv)
     if importance:
         entries = [
             (name.encode(), values.ctypes.data_as(ctypes.POINTER(c_float)), values.size)

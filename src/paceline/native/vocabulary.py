@@ -24,12 +24,13 @@ class Vocabulary:
         self.size: int = llama.llama_vocab_n_tokens(handle)
         self.kind: int = llama.llama_vocab_type(handle)
         self.has_text = self.kind != llama.LLAMA_VOCAB_TYPE_NONE
-        self.bos = self._defined(llama.llama_vocab_bos(handle))
-        self.eos = self._defined(llama.llama_vocab_eos(handle))
+        self.bos = self.defined(llama.llama_vocab_bos(handle))
+        self.eos = self.defined(llama.llama_vocab_eos(handle))
         self.adds_bos = self.bos is not None and llama.llama_vocab_get_add_bos(handle)
         self.adds_eos = self.eos is not None and llama.llama_vocab_get_add_eos(handle)
 
-    def _defined(self, token: int) -> int | None:
+    def defined(self, token: int) -> int | None:
+        """None for the id that libllama gives a special token that the file lacks."""
         return token if 0 <= token < self.size else None
 
     def check(self, token_ids: Iterable[Any]) -> Tokens:

@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from paceline.server.exchange import Json
-from paceline.server.limits import JsonRoute
+from paceline.server.json_route import JsonRoute
 from paceline.server.service import Served
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -9,9 +9,9 @@ from paceline.chat.messages import arguments_object
 from paceline.engine.results import Chunk, Reply, Timing
 from paceline.server.anthropic_input import MessagesBody, chat_fields, chat_messages
 from paceline.server.blocks import Block, BlockExchange
-from paceline.server.exchange import Json
-from paceline.server.limits import JsonRoute
+from paceline.server.json_route import JsonRoute
 from paceline.server.service import Served, Service
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -6,21 +6,19 @@ from typing import Any, Literal
 from pydantic import Field
 
 from paceline.server import limits
-from paceline.server.bodies import (
+from paceline.server.bodies import Body, GenerationBody, given
+from paceline.server.errors import invalid
+from paceline.server.messages import (
     NO_IMAGES,
     NO_SOURCE,
     UNSEEN,
-    Body,
-    GenerationBody,
     add_message,
     call_message,
     function_tool,
-    given,
     image_part,
     joined,
     warn_of_hosted_tool,
 )
-from paceline.server.errors import invalid
 
 _MEDIA = ("image", "document")
 

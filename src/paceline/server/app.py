@@ -16,13 +16,13 @@ from paceline.server import (
     adapters,
     anthropic,
     caches,
+    completion,
     embeddings,
     infill,
-    native,
     openai,
     responses,
     status,
-    text,
+    tokenizing,
 )
 from paceline.server.access import Access
 from paceline.server.errors import HttpError
@@ -30,13 +30,13 @@ from paceline.server.service import Service
 from paceline.version import __version__
 
 _MODULES = (
-    native,
+    completion,
     infill,
     openai,
     responses,
     anthropic,
     embeddings,
-    text,
+    tokenizing,
     status,
     caches,
     adapters,

@@ -8,8 +8,9 @@ from typing import Literal
 from paceline.engine.results import Chunk, Reply, ToolCall
 from paceline.server.bodies import GenerationBody
 from paceline.server.errors import invalid
-from paceline.server.exchange import ChatExchange, Json, new_id
+from paceline.server.exchange import ChatExchange, new_id
 from paceline.server.service import Service
+from paceline.server.wire import Json
 
 
 @dataclass

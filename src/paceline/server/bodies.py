@@ -1,10 +1,7 @@
 """What the bodies of all generating routes share: the request options, by llama-server's rules."""
 
-import logging
-import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -13,8 +10,6 @@ from paceline.options import RequestOptions
 from paceline.options.speculation import MAX_DRAFT_TOKENS, canonical_drafters, meant_by
 from paceline.server import limits
 from paceline.server.errors import invalid
-
-logger = logging.getLogger(__name__)
 
 _SPECULATIVE = {
     f"speculative.{name}": f"spec_{name}" for name in ("type", "n_max", "n_min", "p_min")
@@ -31,12 +26,7 @@ _JSON_TYPES: dict[Any, tuple[tuple[type, ...], str]] = {
     int: ((int, float), "an integer"),
     float: ((int, float), "a number"),
 }
-# A tool's picture stays in an agent's history, so refusing it would end the conversation.
-UNSEEN = "[The result has an image or a file here, which this model cannot see.]"
-NO_IMAGES = "an image needs a model with a projector (--mmproj), and a user or a tool to give it"
-NO_SOURCE = "an image needs base64 data or a URL"
 _RANDOM_SEED = 2**32 - 1  # as llama-server reports -1
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
 
 
 class Body(BaseModel):
@@ -111,59 +101,3 @@ def _checked(field: str, name: str, value: Any) -> Any:
 
 def given(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def without_billing(messages: Sequence[Any]) -> Iterator[Any]:
-    """Claude Code begins its system prompt with a line that is different in every request, after
-    which no prefix could be reused."""
-    for message in messages:
-        match message:
-            case {"role": "system", "content": str(text)}:
-                message = {**message, "content": _BILLING_LINE.sub("", text)}
-            case {"role": "system", "content": [{"text": str(text)} as first, *rest]}:
-                text = _BILLING_LINE.sub("", text)
-                message = {**message, "content": [{**first, "text": text}] * bool(text) + rest}
-        yield message
-
-
-def add_message(messages: list[dict[str, Any]], message: dict[str, Any]) -> None:
-    """Where a protocol has an assistant's turn in several items, they become one message."""
-    if not messages or not messages[-1]["role"] == message["role"] == "assistant":
-        messages.append(message)
-        return
-    last = messages[-1]
-    for key in ("content", "reasoning_content"):
-        if text := message.get(key):
-            last[key] = f"{last[key]}\n\n{text}" if last.get(key) else text
-    if calls := message.get("tool_calls"):
-        last.setdefault("tool_calls", []).extend(calls)
-
-
-def image_part(source: str) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": source}}
-
-
-def joined(parts: Sequence[str | dict[str, Any]], separator: str) -> str | list[Any]:
-    """A message's content, which is one text unless it has media."""
-    runs: list[Any] = []
-    for part in parts:
-        if runs and isinstance(runs[-1], str) and isinstance(part, str):
-            runs[-1] += separator + part
-        else:
-            runs.append(part)
-    return runs if any(isinstance(run, dict) for run in runs) else "".join(runs)
-
-
-def function_tool(name: str, description: str, parameters: Any) -> dict[str, Any]:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def call_message(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-@lru_cache(maxsize=32)
-def warn_of_hosted_tool(kind: str) -> None:
-    logger.warning("Tools of the type %.60r run at their provider, and are left out.", kind)

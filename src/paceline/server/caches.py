@@ -7,10 +7,10 @@ from typing import Literal
 from fastapi import APIRouter
 
 from paceline.server.bodies import Body
-from paceline.server.errors import HttpError, invalid
-from paceline.server.exchange import Json
-from paceline.server.limits import JsonRoute
+from paceline.server.errors import invalid, switched_off
+from paceline.server.json_route import JsonRoute
 from paceline.server.service import Served
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -33,7 +33,7 @@ async def act_on_slot(
     body: SlotBody | None = None,
 ) -> Json:
     if not (folder := service.options.slot_save_path):
-        raise HttpError(501, "This route is switched off; start the server with --slot-save-path.")
+        raise switched_off("--slot-save-path")
     if action == "erase":
         erased = await service.manage(lambda conversations: conversations.erase_slot(slot))
         return {"id_slot": slot, "n_erased": erased}

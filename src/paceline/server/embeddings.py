@@ -12,12 +12,12 @@ from paceline.api.embedder import Pending
 from paceline.api.runtime import Runtime
 from paceline.native.arrays import Rows
 from paceline.server.bodies import Body
-from paceline.server.errors import HttpError, invalid
-from paceline.server.exchange import Json, disconnection
-from paceline.server.limits import JsonRoute
+from paceline.server.errors import invalid, switched_off
+from paceline.server.exchange import wait_unless_client_leaves
+from paceline.server.json_route import JsonRoute
 from paceline.server.prompts import media_prompt, split_prompts, tokenize
 from paceline.server.service import Served, Service
-from paceline.server.wire import JsonResponse
+from paceline.server.wire import Json, JsonResponse
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -86,7 +86,7 @@ async def embeddings(body: EmbeddingBody, service: Served, request: Request) -> 
 async def rerank(body: RerankBody, service: Served, request: Request) -> Response:
     def rank(runtime: Runtime) -> Pending[Any]:
         if runtime.embedder.pooling != "rank":
-            raise _switched_off("--rerank")
+            raise switched_off("--rerank")
         documents = _counted("documents", body.documents or body.texts or [])
         return runtime.embedder.rerank(body.query, documents, body.top_n, body.truncate)
 
@@ -111,15 +111,10 @@ async def _respond(
     answer: Callable[[Result, int], Any],
 ) -> Response:
     if not service.description.serves_embeddings:
-        raise _switched_off(flag)
+        raise switched_off(flag)
     async with service.pending(start) as pending:
         outcome = asyncio.create_task(pending.outcome())
-        leaving = asyncio.create_task(disconnection(request.receive))
-        try:
-            await asyncio.wait([outcome, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            outcome.cancel()
-            leaving.cancel()
+        await wait_unless_client_leaves(outcome, request.receive)
     if not outcome.done() or outcome.cancelled():
         return Response(status_code=_CLIENT_LEFT)
     result, tokens = outcome.result(), pending.job.tokens
@@ -158,7 +153,3 @@ def _encoded(row: Rows, encoding: str) -> Json:
 def _listing(service: Service, tokens: int) -> Json:
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return {"model": service.description.name, "object": "list", "usage": usage}
-
-
-def _switched_off(flag: str) -> HttpError:
-    return HttpError(501, f"This route is switched off; start the server with {flag}.")

@@ -73,6 +73,10 @@ def invalid(field: str, reason: str) -> HttpError:
     return HttpError(400, f"Invalid {field}: {reason}.")
 
 
+def switched_off(flag: str) -> HttpError:
+    return HttpError(501, f"This route is switched off; start the server with {flag}.")
+
+
 def path_of(location: Sequence[str | int]) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in location)
     return "".join(steps).removeprefix(".") or "body"

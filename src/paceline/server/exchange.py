@@ -10,14 +10,14 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline.api.intake import Messages, Prompt
+from paceline.api.prompts import Messages, Prompt
 from paceline.engine.results import Chunk, Reply
 from paceline.server import wire
-from paceline.server.bodies import GenerationBody, given, request_keywords, without_billing
+from paceline.server.bodies import GenerationBody, given, request_keywords
 from paceline.server.errors import HttpError
+from paceline.server.messages import without_billing
 from paceline.server.service import Job, Service
-
-Json = dict[str, Any]
+from paceline.server.wire import Json
 
 _SHORTEST_SILENCE = 0.01  # seconds
 _STREAM_HEADERS = [
@@ -100,12 +100,7 @@ class Exchange(Response, ABC):
         handle = self.id if self.is_controlled else None
         async with self.service.job(await self.prompts(), keywords, choices, handle) as self.job:
             answering = asyncio.create_task(self._answer(scope, receive, send))
-            leaving = asyncio.create_task(disconnection(receive))
-            try:
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                answering.cancel()
-                leaving.cancel()
+            await wait_unless_client_leaves(answering, receive)
             if answering.done() and not isinstance(answering.exception(), TimeoutError):
                 answering.result()
 
@@ -219,6 +214,16 @@ class ChatExchange(Exchange):
         )
 
 
-async def disconnection(receive: Receive) -> None:
+async def wait_unless_client_leaves(task: asyncio.Task[Any], receive: Receive) -> None:
+    """If the client leaves first, the task is cancelled."""
+    leaving = asyncio.create_task(_disconnection(receive))
+    try:
+        await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        leaving.cancel()
+
+
+async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -8,9 +8,9 @@ from pydantic import Field
 from paceline.api.infill import Infill
 from paceline.api.runtime import Runtime
 from paceline.server.bodies import Body
+from paceline.server.completion import Completion, CompletionBody
 from paceline.server.errors import HttpError
-from paceline.server.limits import JsonRoute
-from paceline.server.native import Completion, CompletionBody
+from paceline.server.json_route import JsonRoute
 from paceline.server.prompts import tokenize
 from paceline.server.service import Served, Service
 

@@ -10,11 +10,12 @@ from pydantic import Field
 from paceline.engine.results import Chunk, Reply
 from paceline.server import limits, shapes
 from paceline.server.bodies import Body, GenerationBody
+from paceline.server.completion import PromptBody, PromptExchange
 from paceline.server.errors import invalid
-from paceline.server.exchange import ChatExchange, Exchange, Json
-from paceline.server.limits import JsonRoute
-from paceline.server.native import PromptBody, PromptExchange
+from paceline.server.exchange import ChatExchange, Exchange
+from paceline.server.json_route import JsonRoute
 from paceline.server.service import Served, Service
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 

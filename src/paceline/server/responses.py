@@ -10,10 +10,10 @@ from paceline.chat.messages import arguments_object
 from paceline.engine.results import Chunk, Reply
 from paceline.server.blocks import Block, BlockExchange
 from paceline.server.errors import HttpError
-from paceline.server.exchange import Json
-from paceline.server.limits import JsonRoute
+from paceline.server.json_route import JsonRoute
 from paceline.server.responses_input import ResponsesBody, chat_fields, chat_messages, flat_tools
 from paceline.server.service import Served, Service
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -19,7 +19,7 @@ from fastapi import Request as HttpRequest
 from paceline.api.conversations import Conversations
 from paceline.api.embedder import Pending
 from paceline.api.info import ModelInfo
-from paceline.api.intake import Messages, Prompt
+from paceline.api.prompts import Messages, Prompt
 from paceline.api.runtime import Runtime
 from paceline.chat.dialect import Dialect
 from paceline.engine.request import Event, Request

@@ -4,10 +4,10 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from paceline.server import shapes
-from paceline.server.errors import HttpError
-from paceline.server.exchange import Json
-from paceline.server.limits import JsonRoute
+from paceline.server.errors import HttpError, switched_off
+from paceline.server.json_route import JsonRoute
 from paceline.server.service import Served, Service
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -147,12 +147,11 @@ async def metrics(service: Served) -> Response:
     _require(service.options.metrics, "--metrics")
     service.check_loaded()
     response = Response(service.ledger.scrape(service.counts), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-    response.raw_headers.append(
-        (b"Process-Start-Time-Unix", b"%d" % service.started)
-    )  # in its case
+    # Raw, since Starlette would put the name in lower case.
+    response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % service.started))
     return response
 
 
 def _require(is_enabled: bool, flag: str) -> None:
     if not is_enabled:
-        raise HttpError(501, f"This route is switched off; start the server with {flag}.")
+        raise switched_off(flag)

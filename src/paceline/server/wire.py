@@ -5,6 +5,8 @@ from typing import Any
 
 from starlette.responses import Response
 
+Json = dict[str, Any]
+
 PING = b":\n\n"
 
 

@@ -10,7 +10,7 @@ from paceline.errors import PromptError
 from paceline.server import prompts
 from paceline.server.bodies import Body
 from paceline.server.errors import invalid
-from paceline.server.limits import JsonRoute
+from paceline.server.json_route import JsonRoute
 from paceline.server.service import Served
 from paceline.server.wire import JsonResponse
 

@@ -7,15 +7,16 @@ import numpy as np
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from paceline.api.intake import Prompt
+from paceline.api.prompts import Prompt
 from paceline.api.runtime import Runtime
 from paceline.engine.results import Chunk, Reply
 from paceline.server import shapes
 from paceline.server.bodies import GenerationBody
-from paceline.server.exchange import Exchange, Json
-from paceline.server.limits import JsonRoute
+from paceline.server.exchange import Exchange
+from paceline.server.json_route import JsonRoute
 from paceline.server.prompts import media_prompt, prompt_tokens, split_prompts
 from paceline.server.service import Served, Service
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 
