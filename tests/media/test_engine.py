@@ -251,6 +251,13 @@ def test_a_projector_that_does_not_fit_is_refused(pair, tmp_path):
             LLM(model, mmproj=path)
 
 
+def test_the_projector_is_that_of_the_file_that_hf_file_names(tmp_path):
+    write_pair(tmp_path / "first", "llava")[1].unlink()
+    model, _ = write_pair(tmp_path / "second", "llava")
+    with LLM(tmp_path, hf_file=f"second/{model.name}") as llm:
+        assert (llm.info.path, llm.info.modalities) == (model, ("text", "image"))
+
+
 def test_a_projector_beside_the_model_is_used_unless_it_is_declined_or_broken(tmp_path, caplog):
     _, beside = write_pair(tmp_path, "llava")
     with LLM(tmp_path) as found, LLM(tmp_path, mmproj_auto=False) as declined:

@@ -27,7 +27,7 @@ def find_projector(target: ModelFiles, options: LoadOptions) -> ModelFiles | Non
     try:
         found = resolve_projector(
             options.source,
-           
+            hf_file=options.hf_file,
             hf_token=options.hf_token,
             offline=options.offline,
         )
