@@ -16,7 +16,7 @@ from paceline.options import Options
 from paceline.options.base import SWITCH_WORDS, flag_of
 
 _PREFIX = "LLAMA_ARG_"
-_LOGIT_BIAS = re.compile(r"(\d+)([+-](?:inf|\d+\.?\d*|\.\d+))")
+_LOGIT_BIAS = re.compile(r"(\d{1,10})([+-](?:inf|\d+(?:\.\d*)?|\.\d+))")
 _METAVARS = {int: "N", float: "X"}
 _PAIRS = {"spec_replace": "TARGET DRAFT", "control_vector_layer_range": "START END"}
 _ESCAPE = re.compile(r"""\\(x[0-7][0-9a-fA-F]|[nrt'"\\])""")
@@ -126,7 +126,7 @@ def _read_logit_bias(texts: Iterable[str]) -> list[tuple[int, float]]:
     for text in texts:
         if not (match := _LOGIT_BIAS.fullmatch(text)):
             raise OptionError(
-                f"Invalid logit_bias {text!r}: it should be like 15043+1 or 15043-inf."
+                f"Invalid logit_bias {text!r:.80}: it should be like 15043+1 or 15043-inf."
             )
         biases.append((int(match[1]), float(match[2])))
     return biases

@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -45,24 +46,27 @@ def sort_out(args: Sequence[str], takes_value: Mapping[str, int]) -> tuple[list[
     """The arguments that are Paceline's own, and warnings about the others. Raises for all the
     refused ones at once."""
     by_spelling = {spelling: flag for flag in foreign_flags() for spelling in flag.spellings}
-    rest, own, found = list(args), [], dict(_from_variables(args))
+    rest, own, found = deque(args), [], dict(_from_variables(args))
     while rest and rest[0] != "--":
-        word = rest.pop(0)
+        word = rest.popleft()
         name, equals, _ = word.partition("=")
         name = name.replace("_", "-")
         if flag := by_spelling.get(name):
-            del rest[: max(flag.values - bool(equals), 0)]
+            _take(rest, flag.values - bool(equals))
             found[name] = flag
         elif name in ("-fa", "--flash-attn") and not equals and not _starts_with_mode(rest):
             own += [word, "on"]  # as older command lines have it
         else:
-            count = max(takes_value.get(name, 0) - bool(equals), 0)
-            own, rest = [*own, word, *rest[:count]], rest[count:]
+            own += [word, *_take(rest, takes_value.get(name, 0) - bool(equals))]
     if refusals := list(_notes(found, "refused")):
         raise click.UsageError(
             "\n  ".join(["These options of llama-server are refused:", *refusals])
         )
-    return own + rest, [f"Ignoring {note}" for note in _notes(found, "ignored")]
+    return [*own, *rest], [f"Ignoring {note}" for note in _notes(found, "ignored")]
+
+
+def _take(words: deque[str], count: int) -> list[str]:
+    return [words.popleft() for _ in range(min(count, len(words)))]
 
 
 def _from_variables(args: Sequence[str]) -> Iterator[tuple[str, Foreign]]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, StrictInt, model_validator
 
-from paceline.options.base import CommaSeparated, Name, Options, option
+from paceline.options.base import CommaSeparated, Name, Options, Pairs, option
 
 _Scale = Annotated[float, Field(ge=-1e4, le=1e4)]
 
@@ -38,19 +38,13 @@ def _adapter_scale(given: Any) -> Any:
     return (given.get("id"), given.get("scale", 0)) if isinstance(given, Mapping) else given
 
 
-def _items(given: Any) -> Any:
-    return list(given.items()) if isinstance(given, Mapping) else given
-
-
 _Files = Annotated[tuple[Name, ...], CommaSeparated]
 _ScaledFiles = Annotated[
     tuple[Annotated[ScaledFile, BeforeValidator(_scaled_file)], ...],
     CommaSeparated,
-    BeforeValidator(_items),
+    Pairs,
 ]
-Scales = Annotated[
-    tuple[Annotated[AdapterScale, BeforeValidator(_adapter_scale)], ...], BeforeValidator(_items)
-]
+Scales = Annotated[tuple[Annotated[AdapterScale, BeforeValidator(_adapter_scale)], ...], Pairs]
 
 
 class AdapterOptions(Options):

@@ -2,15 +2,21 @@
 
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from paceline.errors import OptionError
+
+INT32_MAX = 2**31 - 1
+MAX_THREADS = 512
+
+_Named = TypeVar("_Named", str, Path)
+_DEEPEST = 128  # llguidance reads no deeper schema, and code that recurses is safe with this
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,39 @@ def home_expanded(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+def flag_only(default: Any, description: str, aliases: str = "", **limits: Any) -> Any:
+    """An option without a variable."""
+    return option(default, description, aliases, variable=False, **limits)
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _slashes_as_commas(value: Any) -> Any:
+    return [each.replace("/", ",") if isinstance(each, str) else each for each in _listed(value)]
+
+
+def pairs_of(value: Any) -> Any:
+    return list(value.items()) if isinstance(value, Mapping) else value
+
+
+def _file_name(name: _Named) -> _Named:
+    if b"\0" in os.fsencode(name):
+        raise ValueError("a name cannot hold a null character")
+    return name
+
+
+def existing_folder(path: Path) -> Path:
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        raise ValueError("there is no such folder")
+    return path
+
+
 def _split_commas(value: Any) -> Any:
-    items = value if isinstance(value, list | tuple) else [value]
     return [
         part
-        for item in items
+        for item in _listed(value)
         for part in (
             filter(None, map(str.strip, item.split(","))) if isinstance(item, str) else [item]
         )
@@ -59,10 +93,16 @@ def _split_commas(value: Any) -> Any:
 
 
 Name = Annotated[
-    str, BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name)
+    str,
+    BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name),
+    AfterValidator(_file_name),
 ]
-UserPath = Annotated[Path, AfterValidator(home_expanded)]
+PlainPath = Annotated[Path, AfterValidator(_file_name)]
+UserPath = Annotated[PlainPath, AfterValidator(home_expanded)]
+Folder = Annotated[Path, AfterValidator(existing_folder)]
 CommaSeparated = BeforeValidator(_split_commas)
+SlashSeparated = BeforeValidator(_slashes_as_commas)
+Pairs = BeforeValidator(pairs_of)
 Names = Annotated[tuple[str, ...], CommaSeparated]
 
 SWITCH_WORDS = dict.fromkeys(("true", "1", "on", "enabled"), True) | dict.fromkeys(
@@ -104,7 +144,9 @@ class Options(BaseModel):
         for keyword, value in keywords.items():
             name = cls.keywords().get(keyword)
             if name is None:
-                raise unknown_option(keyword, cls)
+                raise unknown_option(str(keyword), cls)
+            if is_too_deep(value):
+                raise OptionError(f"Invalid {keyword}: it is nested too deeply.")
             if value is not None and values.setdefault(name, value) is not value:
                 raise OptionError(f"The option {name} is given twice, once as {keyword}.")
             spellings[name] = keyword
@@ -117,6 +159,21 @@ class Options(BaseModel):
         return {name: getattr(self, name) for name in self.model_fields_set}
 
 
+def is_too_deep(value: Any, deepest: int = _DEEPEST) -> bool:
+    """Level by level, so that even a value that holds itself comes to an end."""
+    level = [value]
+    for _ in range(deepest):
+        nested = {id(each): each for each in level if isinstance(each, dict | list | tuple)}
+        if not nested:
+            return False
+        level = [
+            item
+            for each in nested.values()
+            for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    return True
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -127,7 +184,7 @@ def as_flags(keywords: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, bool):
             yield flag_of(name if value else f"no_{name}")
             continue
-        for each in value if isinstance(value, tuple | list) else [value]:
+        for each in _listed(value):
             if name.endswith("_scaled") and not isinstance(each, str):
                 yield from (flag_of(name), "{}:{}".format(*each))
             elif isinstance(each, tuple | list):  # a flag with several values, which reads escapes
@@ -162,4 +219,7 @@ def _describe(
     given = values[name]
     if isinstance(given, tuple) and len(given) == 1:  # as a flag that may be repeated gives it
         given = given[0]
-    return f"Invalid {spellings[name]} {given!r:.80}: {reason}."
+    try:
+        return f"Invalid {spellings[name]} {given!r:.80}: {reason}."
+    except ValueError:  # Python does not print an integer of thousands of digits
+        return f"Invalid {spellings[name]}: {reason}."

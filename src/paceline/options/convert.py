@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from paceline.options import base
-from paceline.options.base import Name, UserPath, home_expanded
+from paceline.options.base import Name, UserPath, existing_folder, home_expanded
 from paceline.options.hub import HubOptions
 
 option = partial(base.option, variable=False)
@@ -26,8 +26,8 @@ def _parse_size(text: Any) -> Any:
 
 
 def _existing_if_folder(name: Any) -> Any:
-    if isinstance(name, str) and name.endswith("/") and not home_expanded(name).is_dir():
-        raise ValueError("there is no such folder")
+    if isinstance(name, str) and name.endswith("/"):
+        existing_folder(home_expanded(name))
     return name
 
 

@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from pydantic import DirectoryPath, model_validator
+from pydantic import model_validator
 
-from paceline.options.base import Name, Options, option
+from paceline.options.base import Folder, Name, Options, option
 
 
 class MediaOptions(Options):
@@ -21,7 +21,7 @@ class MediaOptions(Options):
     image_max_pixels: int = option(64_000_000, "Refuse larger images.", ge=1, le=2**29)
     audio_max_seconds: float = option(1800, "Refuse longer audio.", gt=0, le=36_000)
     media_cache_mib: int = option(256, "MiB for encoded images and audio.", ge=0, le=2**20)
-    media_path: DirectoryPath | None = option(
+    media_path: Folder | None = option(
         None, "A folder whose files messages may name with file://.", variable=False
     )
     media_allow_urls: bool = option(False, "Fetch the public http(s) URLs that messages name.")

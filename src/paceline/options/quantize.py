@@ -1,15 +1,14 @@
 """The options of quantizing. Their names are llama-quantize's flags."""
 
-import re
 from functools import partial
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from paceline.options import base
-from paceline.options.base import CommaSeparated, Names, UserPath
+from paceline.options.base import MAX_THREADS, CommaSeparated, Names, UserPath, pairs_of
 from paceline.options.hub import HubOptions
-from paceline.options.load import MetadataOverride, _pairs, _parse_override
+from paceline.options.overrides import MetadataOverride, Override, checked_pattern
 
 option = partial(base.option, variable=False)
 
@@ -18,7 +17,6 @@ TENSOR_TYPES = (
     *("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "Q3_K", "IQ3_S", "IQ3_XXS", "Q2_K", "Q2_0"),
     *("IQ2_S", "IQ2_XS", "IQ2_XXS", "TQ2_0", "TQ1_0", "IQ1_M", "IQ1_S", "Q1_0"),
 )
-_MAX_OVERRIDE_BYTES = 127
 
 
 def _tensor_type(name: str) -> str:
@@ -27,19 +25,13 @@ def _tensor_type(name: str) -> str:
     return name.upper()
 
 
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text.lower())
-    except re.error as error:
-        raise ValueError(f"the pattern does not compile ({error})") from None
-    return text.lower()
-
-
 TensorType = Annotated[str, AfterValidator(_tensor_type)]
 
 
 class TypeRule(NamedTuple):
-    pattern: Annotated[str, AfterValidator(_pattern)]
+    pattern: Annotated[
+        str, AfterValidator(lambda text: text.lower()), AfterValidator(checked_pattern)
+    ]
     type: TensorType
 
 
@@ -53,7 +45,7 @@ def _parse_rule(text: Any) -> Any:
 
 
 # A pattern or a value may hold commas, so one text is one item.
-_Items = BeforeValidator(lambda value: [value] if isinstance(value, str) else _pairs(value))
+_Items = BeforeValidator(lambda value: [value] if isinstance(value, str) else pairs_of(value))
 
 
 class QuantizeOptions(HubOptions):
@@ -74,11 +66,13 @@ class QuantizeOptions(HubOptions):
         option((), "Layers to leave out, counted from 0.")
     )
     keep_split: bool = option(False, "Write as many shards as the input has.")
-    override_kv: Annotated[
-        tuple[Annotated[MetadataOverride, BeforeValidator(_parse_override)], ...], _Items
-    ] = option((), "Set metadata: KEY=TYPE:VALUE.")
+    override_kv: Annotated[tuple[Override, ...], _Items] = option(
+        (), "Set metadata: KEY=TYPE:VALUE."
+    )
     dry_run: bool = option(False, "Write nothing; show each tensor's type and size.")
-    threads: int = option(-1, "Threads; -1 is one for each physical core.", "-t", ge=-1, le=512)
+    threads: int = option(
+        -1, "Threads; -1 is one for each physical core.", "-t", ge=-1, le=MAX_THREADS
+    )
     # libllama's default of 8 GiB would hold a whole embedding table as floats.
     max_buffer_size: int = option(64, "MiB of a tensor to work on at once.", ge=1, le=2**20)
 
@@ -87,9 +81,7 @@ class QuantizeOptions(HubOptions):
     def _overrides_fit(
         cls, overrides: tuple[MetadataOverride, ...]
     ) -> tuple[MetadataOverride, ...]:
-        for key, value in overrides:
-            if not key or max(len(key.encode()), len(str(value).encode())) > _MAX_OVERRIDE_BYTES:
-                raise ValueError(f"a key or value should have 1 to {_MAX_OVERRIDE_BYTES} bytes")
+        for _, value in overrides:
             if isinstance(value, int) and not 0 <= value < 2**32:
                 raise ValueError("libllama stores an int in 32 bits without a sign")
         return overrides

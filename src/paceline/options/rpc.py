@@ -4,7 +4,7 @@ import re
 
 from pydantic import field_validator
 
-from paceline.options.base import Names, Options, option
+from paceline.options.base import MAX_THREADS, Names, Options, option
 
 _ADDRESS = re.compile(r"[\w.-]+:(\d{1,5})", re.ASCII)  # ggml has no IPv6
 _MOST_WORKERS = 15  # ggml schedules over 16 back ends, and the CPU is one
@@ -32,7 +32,12 @@ class WorkerOptions(Options):
     host: str = option("127.0.0.1", "The address to listen on.", "-H", variable=False, min_length=1)
     port: int = option(50052, "The port; 0 takes a free one.", "-p", variable=False, ge=0, le=65535)
     threads: int = option(
-        -1, "Threads; -1 is one for each physical core.", "-t", variable=False, ge=-1, le=512
+        -1,
+        "Threads; -1 is one for each physical core.",
+        "-t",
+        variable=False,
+        ge=-1,
+        le=MAX_THREADS,
     )
     device: Names = option(
         (), "Devices to offer, by name; if unset the GPUs, or else the CPU.", "-d", variable=False

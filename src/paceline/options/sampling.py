@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, StrictInt, StrictStr, field_validator
 
-from paceline.options.base import Options, option
+from paceline.options.base import Options, flag_only, option
 
 Stage: TypeAlias = Literal[
     "penalties",
@@ -43,11 +43,6 @@ _OTHER_NAMES = {
 _MOST_BREAKERS = 64
 
 
-def _flag_only(default: Any, description: str, aliases: str = "", **limits: Any) -> Any:
-    """Most of llama-server's sampling flags have no variable."""
-    return option(default, description, aliases, variable=False, **limits)
-
-
 class SamplingOptions(Options):
     temperature: float = option(0.8, "How freely to sample; 0 is greedy.", "--temp", ge=0)
     top_k: int = option(40, "Keep the likeliest N tokens; 0 keeps all.", ge=-1)
@@ -55,34 +50,32 @@ class SamplingOptions(Options):
     min_p: float = option(
         0.05, "Keep tokens at least this likely, relative to the likeliest.", ge=0, le=1
     )
-    typical_p: float = _flag_only(
+    typical_p: float = flag_only(
         1.0, "Keep the most typical tokens up to this probability.", "--typical", ge=0
     )
-    top_n_sigma: float = _flag_only(
+    top_n_sigma: float = flag_only(
         -1.0, "Keep logits within N standard deviations of the best; -1 is off.", "--top-nsigma"
     )
-    xtc_probability: float = _flag_only(
-        0.0, "How often XTC drops the likeliest tokens.", ge=0, le=1
-    )
-    xtc_threshold: float = _flag_only(
+    xtc_probability: float = flag_only(0.0, "How often XTC drops the likeliest tokens.", ge=0, le=1)
+    xtc_threshold: float = flag_only(
         0.1, "Of the tokens at least this likely, XTC leaves the last.", ge=0, le=1
     )
-    min_keep: int = _flag_only(0, "top_p, min_p, typical_p and XTC leave this many.", ge=0)
-    dynatemp_range: float = _flag_only(0.0, "Let the temperature follow the entropy, this far.")
-    dynatemp_exponent: float = _flag_only(1.0, "The curve of that.", "--dynatemp-exp")
+    min_keep: int = flag_only(0, "top_p, min_p, typical_p and XTC leave this many.", ge=0)
+    dynatemp_range: float = flag_only(0.0, "Let the temperature follow the entropy, this far.")
+    dynatemp_exponent: float = flag_only(1.0, "The curve of that.", "--dynatemp-exp")
 
     repeat_penalty: float = option(1.0, "Divides the logits of recent tokens; 1 is off.", gt=0)
     presence_penalty: float = option(0.0, "Subtracted from the logits of recent tokens.")
     frequency_penalty: float = option(0.0, "Subtracted once for each recent occurrence.")
-    repeat_last_n: int = _flag_only(
+    repeat_last_n: int = flag_only(
         64, "How many tokens of prompt and reply count as recent; -1 is all.", ge=-1
     )
-    dry_multiplier: float = _flag_only(0.0, "DRY's penalty for extending a repetition; 0 is off.")
-    dry_base: float = _flag_only(1.75, "Its factor for each further repeated token.")
-    dry_allowed_length: int = _flag_only(2, "Shorter repetitions are free.", ge=0, lt=2**31)
-    dry_penalty_last_n: int = _flag_only(64, "How many tokens DRY looks back; -1 is all.", ge=-1)
+    dry_multiplier: float = flag_only(0.0, "DRY's penalty for extending a repetition; 0 is off.")
+    dry_base: float = flag_only(1.75, "Its factor for each further repeated token.")
+    dry_allowed_length: int = flag_only(2, "Shorter repetitions are free.", ge=0, lt=2**31)
+    dry_penalty_last_n: int = flag_only(64, "How many tokens DRY looks back; -1 is all.", ge=-1)
     dry_sequence_breakers: tuple[Annotated[str, Field(min_length=1, max_length=64)], ...] = (
-        _flag_only(
+        flag_only(
             ("\n", ":", '"', "*"),
             "Texts that a repetition does not reach across.",
             "--dry-sequence-breaker",
@@ -90,30 +83,30 @@ class SamplingOptions(Options):
         )
     )
 
-    mirostat: int = _flag_only(
+    mirostat: int = flag_only(
         0, "1 or 2 puts that Mirostat in place of all samplers but the temperature.", ge=0, le=2
     )
-    mirostat_tau: float = _flag_only(5.0, "The surprise that it aims at.", "--mirostat-ent")
-    mirostat_eta: float = _flag_only(0.1, "Its learning rate.", "--mirostat-lr")
-    adaptive_target: float = _flag_only(
+    mirostat_tau: float = flag_only(5.0, "The surprise that it aims at.", "--mirostat-ent")
+    mirostat_eta: float = flag_only(0.1, "Its learning rate.", "--mirostat-lr")
+    adaptive_target: float = flag_only(
         -1.0, "The probability that the sampler adaptive_p aims at; -1 is off.", le=1
     )
-    adaptive_decay: float = _flag_only(0.9, "How long it remembers.", ge=0, le=0.99)
-    samplers: tuple[Stage, ...] = _flag_only(
+    adaptive_decay: float = flag_only(0.9, "How long it remembers.", ge=0, le=0.99)
+    samplers: tuple[Stage, ...] = flag_only(
         tuple(_LETTERS.values())[:-1],
         "The samplers in order: names between semicolons, or llama.cpp's letters.",
         "--sampler-seq --sampling-seq",
         max_length=32,
     )
 
-    seed: int = _flag_only(
+    seed: int = flag_only(
         -1, "The same seed gives the same reply; -1 draws one.", "-s", ge=-1, lt=2**64
     )
     choice: int = option(0, "Which of a seed's alternative replies to give.", flag=False, ge=0)
-    logit_bias: tuple[tuple[StrictInt | StrictStr, Any], ...] = _flag_only(
+    logit_bias: tuple[tuple[StrictInt | StrictStr, Any], ...] = flag_only(
         (), "Added to the logit of a token id, or of each token of a text; false bans it.", "-l"
     )
-    ignore_eos: bool = _flag_only(False, "Never choose a token that ends the reply.")
+    ignore_eos: bool = flag_only(False, "Never choose a token that ends the reply.")
 
     @field_validator("samplers", mode="before")
     @classmethod

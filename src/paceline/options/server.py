@@ -1,11 +1,10 @@
 """The options of `paceline serve` itself."""
 
-from pathlib import Path
 from typing import Self
 
-from pydantic import DirectoryPath, model_validator
+from pydantic import model_validator
 
-from paceline.options.base import Names, Options, option
+from paceline.options.base import Folder, Names, Options, PlainPath, option
 
 
 class ServerOptions(Options):
@@ -15,13 +14,13 @@ class ServerOptions(Options):
     api_prefix: str = option(
         "", "A path before every route, as in /llm.", pattern=r"^(/[\w.~-]+)*/?$"
     )
-    ssl_key_file: Path | None = option(None, "A PEM private key, for HTTPS.")
-    ssl_cert_file: Path | None = option(None, "Its certificate.")
+    ssl_key_file: PlainPath | None = option(None, "A PEM private key, for HTTPS.")
+    ssl_cert_file: PlainPath | None = option(None, "Its certificate.")
 
     api_key: Names = option(
         (), "Keys that clients must send; LLAMA_API_KEY if unset.", variable=False, repr=False
     )
-    api_key_file: Path | None = option(None, "A file with a key on each line.")
+    api_key_file: PlainPath | None = option(None, "A file with a key on each line.")
     cors_origins: Names = option((), "Origins whose pages may call the server, or *.")
     cors_methods: str = option("GET, POST, DELETE, OPTIONS", "The methods that they may use.")
     cors_headers: str = option("*", "The headers that they may send.")
@@ -31,7 +30,7 @@ class ServerOptions(Options):
     slots: bool = option(True, "Serve /slots.", variable="ENDPOINT_SLOTS")
     metrics: bool = option(False, "Serve /metrics.", variable="ENDPOINT_METRICS")
     props: bool = option(False, "Accept POST /props.", variable="ENDPOINT_PROPS")
-    slot_save_path: DirectoryPath | None = option(None, "A folder in which clients may save slots.")
+    slot_save_path: Folder | None = option(None, "A folder in which clients may save slots.")
 
     max_queue: int = option(64, "Requests that may wait for a slot; more get 503.", ge=0)
     timeout: float = option(3600, "Seconds that a client may stall.", "-to", gt=0, le=1e9)

@@ -1,63 +1,59 @@
-"""The options of fine-tuning."""
+"""The options of fine-tuning. Few have a variable, as one that was set for serving a model must
+not change how it is trained."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
-from paceline.options.base import Names, Options, UserPath, option
+from paceline.options.base import MAX_THREADS, Names, Options, UserPath, flag_only, option
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-
-
-def _flag_only(default: Any, description: str, aliases: str = "", **limits: Any) -> Any:
-    """A variable that was set for serving a model must not change how it is trained."""
-    return option(default, description, aliases, variable=False, **limits)
 
 
 class Recipe(Options):
     """What decides which adapter comes out. A run can be resumed only with the same."""
 
-    rank: int = _flag_only(16, "The rank of the adapter.", "--lora-rank", ge=1, le=1024)
-    alpha: float = _flag_only(32, "The adapter is scaled by alpha / rank.", "--lora-alpha", gt=0)
-    target_modules: Names = _flag_only(
+    rank: int = flag_only(16, "The rank of the adapter.", "--lora-rank", ge=1, le=1024)
+    alpha: float = flag_only(32, "The adapter is scaled by alpha / rank.", "--lora-alpha", gt=0)
+    target_modules: Names = flag_only(
         PROJECTIONS, "The matrices to adapt, by their names in transformers or in GGUF."
     )
 
-    epochs: int = _flag_only(2, "Passes over the data.", "-epochs", ge=1, le=100_000)
-    batch_size: int = _flag_only(8, "Examples in a step.", "-b", ge=1)
-    ctx_size: int = _flag_only(
+    epochs: int = flag_only(2, "Passes over the data.", "-epochs", ge=1, le=100_000)
+    batch_size: int = flag_only(8, "Examples in a step.", "-b", ge=1)
+    ctx_size: int = flag_only(
         1024, "The most tokens in an example, up to the model's own limit.", "-c", ge=2
     )
-    val_split: float = _flag_only(
+    val_split: float = flag_only(
         0.05,
         "The share of the data to hold out, if there is no eval_data.",
         "-val-split",
         ge=0,
         lt=1,
     )
-    seed: int = _flag_only(0, "For the start, the split and the order.", "-s", ge=0, lt=2**63)
+    seed: int = flag_only(0, "For the start, the split and the order.", "-s", ge=0, lt=2**63)
 
-    optimizer: Literal["adamw", "sgd"] = _flag_only("adamw", "How a step is taken.", "-opt")
-    learning_rate: float = _flag_only(2e-4, "The rate after warm-up.", "-lr --lr", gt=0, le=1000)
-    learning_rate_min: float = _flag_only(
+    optimizer: Literal["adamw", "sgd"] = flag_only("adamw", "How a step is taken.", "-opt")
+    learning_rate: float = flag_only(2e-4, "The rate after warm-up.", "-lr --lr", gt=0, le=1000)
+    learning_rate_min: float = flag_only(
         -1, "The rate at which the decay ends; -1 is none, so 0.", "-lr-min --lr-min"
     )
-    schedule: Literal["cosine", "linear", "constant"] = _flag_only(
+    schedule: Literal["cosine", "linear", "constant"] = flag_only(
         "cosine", "How the rate decays.", "--lr-scheduler"
     )
-    decay_epochs: float = _flag_only(
+    decay_epochs: float = flag_only(
         -1,
         "Epochs until the decay ends; -1 is all of them.",
         "-decay-epochs --learning-rate-decay-epochs",
         le=100_000,
     )
-    warmup_ratio: float = _flag_only(
+    warmup_ratio: float = flag_only(
         0.05, "The share of the steps in which the rate rises.", ge=0, lt=1
     )
-    weight_decay: float = _flag_only(
+    weight_decay: float = flag_only(
         0, "The share of each weight that a step takes off, times the rate.", "-wd", ge=0, le=1000
     )
-    max_grad_norm: float = _flag_only(1, "Clip gradients to this norm; 0 is never.", ge=0)
+    max_grad_norm: float = flag_only(1, "Clip gradients to this norm; 0 is never.", ge=0)
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
@@ -69,26 +65,26 @@ class Recipe(Options):
 
 
 class TrainingOptions(Recipe):
-    eval_data: UserPath | None = _flag_only(None, "A file of examples to evaluate on.")
+    eval_data: UserPath | None = flag_only(None, "A file of examples to evaluate on.")
     chat_template: str | None = option(None, "Jinja source or a name, to replace the model's.")
     chat_template_file: UserPath | None = option(None, "A file with that source.")
 
-    checkpoint_dir: UserPath | None = _flag_only(
+    checkpoint_dir: UserPath | None = flag_only(
         None, "The folder for checkpoints; OUTPUT.checkpoint if unset."
     )
-    checkpoint_steps: int = _flag_only(
-        100, "Steps between checkpoints; 0 is only at a pause.", ge=0
-    )
+    checkpoint_steps: int = flag_only(100, "Steps between checkpoints; 0 is only at a pause.", ge=0)
 
-    device: str = _flag_only(
+    device: str = flag_only(
         "auto", "A device as torch names it; auto is cuda if there is one, or else cpu.", "-dev"
     )
-    dtype: Literal["auto", "float32", "bfloat16"] = _flag_only(
+    dtype: Literal["auto", "float32", "bfloat16"] = flag_only(
         "auto", "The type of the frozen weights; auto is bfloat16 on a GPU that has it."
     )
-    gradient_checkpointing: bool = _flag_only(False, "Compute layers twice, to save memory.")
-    threads: int = option(-1, "Threads; -1 is one for each physical core.", "-t", ge=-1, le=512)
-    hf_token: str | None = _flag_only(
+    gradient_checkpointing: bool = flag_only(False, "Compute layers twice, to save memory.")
+    threads: int = option(
+        -1, "Threads; -1 is one for each physical core.", "-t", ge=-1, le=MAX_THREADS
+    )
+    hf_token: str | None = flag_only(
         None, "A Hugging Face token; HF_TOKEN if unset.", "-hft", repr=False
     )
     offline: bool = option(False, "Use only what has been downloaded.")
