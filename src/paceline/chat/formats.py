@@ -29,6 +29,11 @@ class CallFormat(NamedTuple):
     arguments: Arguments = JsonArguments()
     ends_thinking: bool = False
     """Whether its models may begin a call without closing their thinking first."""
+    needs_text_defaults: bool = False
+    """Whether its template fails on a choice whose default is not a string."""
+    reopening: tuple[str, str] | None = None
+    """After a tool's result, its template may close the model's turn with the first of these and
+    open no other. The second opens one."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -92,7 +97,8 @@ def _dsml(name: str, section: str) -> CallFormat:
     )
 
 
-_HARMONY_TYPE = "« <|constrain|>»« json»<|message|>"
+# Without a space, "json" would be read as the end of the tool's name.
+_HARMONY_TYPE = "« <|constrain|> json»«␣json»<|message|>"
 
 CALL_FORMATS = (
     HERMES,
@@ -124,9 +130,13 @@ CALL_FORMATS = (
             Spelling("<|channel|>analysis to=", f"functions.{{name}}{_HARMONY_TYPE}"),
             Spelling("to=functions.", f"{{name}}<|channel|>commentary{_HARMONY_TYPE}"),
         ),
+        needs_text_defaults=True,
     ),
     CallFormat(
-        "Gemma 4", (Spelling("<|tool_call>", "call:{name}", "<tool_call|>"),), GemmaArguments()
+        "Gemma 4",
+        (Spelling("<|tool_call>", "call:{name}", "<tool_call|>"),),
+        GemmaArguments(),
+        reopening=("<turn|>\n", "<|turn>model\n"),
     ),
     _deepseek("DeepSeek R1", "function<｜tool▁sep｜>{name}\n```json\n", "\n```"),
     _deepseek("DeepSeek V3.1", "{name}<｜tool▁sep｜>", ""),

@@ -3,7 +3,7 @@
 from paceline.chat.formats import Spelling
 from paceline.chat.lark import ANY, Rules
 from paceline.chat.parser import Expectation
-from paceline.chat.scanner import SPACE, escape, loosely
+from paceline.chat.scanner import SOME_SPACE, SPACE, escape, loosely
 from paceline.sampling.grammars import Grammar
 
 
@@ -48,7 +48,7 @@ def reply_grammar(
 class _Builder:
     def __init__(self, expected: Expectation, is_parallel: bool) -> None:
         self.rules = rules = Rules()
-        self.space = rules.lexeme(SPACE.replace("{0,", "{1,"))
+        self.space = rules.lexeme(SOME_SPACE)
         self._is_parallel = is_parallel
         self._spellings = expected.calls.spellings if expected.calls else ()
         self._arguments = {

@@ -43,14 +43,12 @@ def fitted(messages: Sequence[Message], dialect: Dialect, instructions: str) -> 
 
 
 def fitted_tools(definitions: list[dict[str, Any]], dialect: Dialect) -> list[dict[str, Any]]:
-    """Harmony's template fails on a choice whose default is not a string."""
-
     def with_text_default(schema: dict[str, Any]) -> dict[str, Any]:
         if {"enum", "oneOf"} & schema.keys() and not isinstance(schema.get("default", ""), str):
             schema["default"] = json.dumps(schema["default"])
         return schema
 
-    if not dialect.calls or dialect.calls.name != "Harmony":
+    if not dialect.calls or not dialect.calls.needs_text_defaults:
         return definitions
     functions = [each["function"] for each in definitions]
     return [

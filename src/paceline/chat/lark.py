@@ -1,6 +1,6 @@
 """Putting a grammar together in llguidance's dialect of Lark."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from paceline.sampling.grammars import regex_rule
 
@@ -14,6 +14,7 @@ class Rules:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
+        self._built: dict[Hashable, str] = {}
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -23,6 +24,11 @@ class Rules:
             name = self._names[body, prefix + attribute] = f"{prefix}{len(self._lines)}"
             self._lines.append(f"{name}{attribute}: {body}")
         return self._names[body, prefix + attribute]
+
+    def once(self, key: Hashable, build: Callable[[], str]) -> str:
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
 
     def recursive(self, body: str) -> str:
         """SELF stands for the rule itself."""

@@ -8,10 +8,12 @@ from paceline.chat.attachments import Attachment, Attachments
 from paceline.errors import PromptError
 from paceline.media.formats import NO_VIDEO
 from paceline.media.medium import Audio, Image, Medium
+from paceline.options.base import is_too_deep
 
 Message: TypeAlias = Mapping[str, Any]
 """A `role` and its `content`, as in OpenAI's chat API. Other keys go to the chat template."""
 
+_DEEPEST_ARGUMENTS = 100  # leaves room for the message around them
 VIDEO_PARTS = ("input_video", "video_url", "video")
 _MEDIA_PARTS: dict[str, tuple[type[Medium], str]] = {
     "image_url": (Image, "url"),
@@ -58,6 +60,8 @@ def _checked(message: object, where: str, attachments: Attachments) -> Message:
         if not _is_list(calls):
             raise PromptError(f"{where}.tool_calls must be a list, not {_kind(calls)}.")
         checked["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    if is_too_deep(checked):
+        raise PromptError(f"{where} is nested too deeply.")
     return checked
 
 
@@ -79,7 +83,9 @@ def arguments_object(arguments: object) -> Mapping[str, Any]:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, TypeError, RecursionError):
         value = arguments
-    return value if isinstance(value, Mapping) else {"arguments": arguments}
+    if isinstance(value, Mapping) and not is_too_deep(value, _DEEPEST_ARGUMENTS):
+        return value
+    return {"arguments": arguments}
 
 
 def _joined(parts: Sequence[object], where: str, attachments: Attachments) -> str:

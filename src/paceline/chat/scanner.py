@@ -2,15 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import regex
 
 SPACE = r"[ \t\r\n]{0,8}"
+SOME_SPACE = r"[ \t\r\n]{1,8}"
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 
-_NOTATION = {"«": "(?:", "»": ")?", "{id}": "[A-Za-z0-9_-]{1,40}"}
+_NOTATION = {"«": "(?:", "»": ")?", "␣": SOME_SPACE, "{id}": "[A-Za-z0-9_-]{1,40}"}
 
 
 def escape(text: str) -> str:
@@ -19,9 +20,10 @@ def escape(text: str) -> str:
 
 
 def loosely(notation: str, name: str = "") -> str:
-    """A regular expression for a marker. White space stands for a little or none, « » encloses
-    what may be left out, {id} is a call's id, and {name} becomes the expression `name`."""
-    parts = regex.split(r"(\s+|«|»|\{id\}|\{name\})", notation)
+    """A regular expression for a marker. White space stands for a little or none and ␣ for a
+    little, « » encloses what may be left out, {id} is a call's id, and {name} becomes the
+    expression `name`."""
+    parts = regex.split(r"(\s+|«|»|␣|\{id\}|\{name\})", notation)
     known = {**_NOTATION, "{name}": name}
     return "".join(SPACE if part.isspace() else known.get(part, escape(part)) for part in parts)
 
@@ -31,7 +33,7 @@ def plainly(notation: str, name: str = "") -> str:
     return regex.sub("«.*?»", "", notation, flags=regex.DOTALL).replace("{name}", name)
 
 
-@cache
+@lru_cache(maxsize=1024)  # a tool's keys may be part of a pattern
 def _compiled(pattern: str) -> regex.Pattern[str]:
     return regex.compile(pattern)
 

@@ -37,8 +37,6 @@ _THINKING_AS: dict[str, tuple[Kind, ...]] = {
 }
 # Templates that can keep old thinking do not agree on a name for the switch.
 _DROPS_THINKING = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
-# After a tool's result, Gemma 4's template may close the model's turn and open no other.
-_GEMMA_CLOSES, _GEMMA_OPENS = "<turn|>\n", "<|turn>model\n"
 _GENERIC = HERMES._replace(name="generic", spellings=HERMES.spellings[:1])
 
 
@@ -152,8 +150,10 @@ class Chat:
             fitted(conversation, dialect, instructions),
             **variables | dict(options.chat_template_kwargs),
         )
-        is_left_closed = options.add_generation_prompt and rendered.endswith(_GEMMA_CLOSES)
-        return rendered + _GEMMA_OPENS if is_left_closed else rendered
+        if options.add_generation_prompt and dialect.calls and dialect.calls.reopening:
+            closing, opening = dialect.calls.reopening
+            return rendered + opening if rendered.endswith(closing) else rendered
+        return rendered
 
     def _instructions(self, definitions: list[dict[str, Any]]) -> str:
         calls = self.dialect.calls or HERMES

@@ -29,8 +29,13 @@ class GemmaArguments(Arguments):
 
 
 def _value(rules: Rules, schema: Schema) -> str:
+    return rules.once(schema, lambda: _new_value(rules, schema))
+
+
+def _new_value(rules: Rules, schema: Schema) -> str:
     if schema.constants:
-        return rules.lexeme("|".join(escape(_written(each)) for each in schema.constants))
+        listed = [escape(_written(each)) for each in schema.constants if _can_write(each)]
+        return rules.lexeme("|".join(listed)) if listed else _anything(rules)
     if schema.alternatives and "type" not in schema.keywords:
         return rules.either([_value(rules, each) for each in schema.alternatives])
     if schema.types == JSON_TYPES and not schema.properties:
@@ -67,6 +72,15 @@ def _string(rules: Rules) -> str:
 
 def _listed(brackets: str, item: str) -> str:
     return f'"{brackets[0]}" ({item} ("," {item})*)? "{brackets[1]}"'
+
+
+def _can_write(value: Any) -> bool:
+    """The notation has no escapes."""
+    if isinstance(value, dict):
+        return all(regex.fullmatch(_KEY, key) and _can_write(each) for key, each in value.items())
+    if isinstance(value, list):
+        return all(map(_can_write, value))
+    return not isinstance(value, str) or (value + _QUOTE).index(_QUOTE) == len(value)
 
 
 def _written(value: Any) -> str:

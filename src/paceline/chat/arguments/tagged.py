@@ -49,13 +49,18 @@ class TaggedArguments(Arguments):
         tags = {key: self._tag(rules, escape(key), each) for key, each in schema.properties.items()}
         return rules.any_order(*schema.split(tags), end)
 
+    def _can_hold(self, text: str) -> bool:
+        """A string has no escapes, so the first closing tag ends it."""
+        return self.closing not in f"\n{text}"
+
     def _tag(self, rules: Rules, key: str, schema: Schema) -> str:
         choices = []
         if "string" in schema.types:
             listed = [
                 each if isinstance(each, str) else json.dumps(each) for each in schema.constants
             ]
-            closed = f"(?:{'|'.join(map(escape, listed)) or ANY}){escape(self.closing)}"
+            listed = [escape(each) for each in listed if self._can_hold(each)]
+            closed = f"(?:{'|'.join(listed) if listed else ANY}){escape(self.closing)}"
             value = rules.shortest(closed if listed else f"{self.closes_at_once}|{closed}")
             choices.append(f"{rules.lexeme(self.opens(key))} {value}")
         if schema.types != {"string"} and (self.json_opening or not choices):
@@ -71,11 +76,13 @@ class _TaggedReader(Reader):
         self._style = style
         self._properties = schema.properties
         self._separator = "{"
-        self._value = ""
+        self._value: list[str] = []
+        unusual = [escape(key) for key in self._properties if not regex.fullmatch(_KEY, key)]
+        self._key = f"(?P<key>{'|'.join([*unusual, _KEY])})"
         self._await_tag()
 
     def _await_tag(self) -> None:
-        style, key = self._style, f"(?P<key>{_KEY})"
+        style, key = self._style, self._key
         rules = [
             Rule(style.opens(key), lambda match: self._open(match, is_json=False)),
             Rule(style.opens(key, is_json=True), lambda match: self._open(match, is_json=True)),
@@ -85,7 +92,7 @@ class _TaggedReader(Reader):
 
     def _open(self, match: regex.Match[str], *, is_json: bool) -> None:
         self._write(f"{self._separator}{quoted(match['key'])}: ")
-        self._separator, self._value = ", ", ""
+        self._separator, self._value = ", ", []
         schema = self._properties.get(match["key"])
         types = schema.types if schema else JSON_TYPES
         if self._style.json_opening:
@@ -94,17 +101,28 @@ class _TaggedReader(Reader):
             self._write('"')
             self._read_value(self._write_in_string, lambda _: self._close('"'))
         else:
-            self._read_value(self._collect, lambda _: self._close(_typed(self._value, types)))
+            take = self._value.append if "string" in types else self._collect_json
+            self._read_value(take, lambda _: self._close(_typed("".join(self._value), types)))
 
     def _read_value(self, take: Callable[[str], None], close: Callable[[object], None]) -> None:
         def begin(character: str) -> None:
-            take(character)
             self._expect([Rule(escape(self._style.closing), close)], take)
+            take(character)
 
         self._expect([Rule(self._style.closes_at_once, close)], begin)
 
-    def _collect(self, character: str) -> None:
-        self._value += character
+    def _collect_json(self, character: str) -> None:
+        """Within one of its strings, a closing tag is just text."""
+        outside = self._rules
+
+        def leave_string(quote: regex.Match[str]) -> None:
+            self._value.append(quote[0])
+            self._expect(outside, self._collect_json)
+
+        self._value.append(character)
+        if character == '"':
+            escaped = Rule(r"\\.", lambda match: self._value.append(match[0]))
+            self._expect([escaped, Rule('"', leave_string)], self._value.append)
 
     def _close(self, text: str) -> None:
         self._write(text)
