@@ -8,6 +8,7 @@ from paceline import LLM, Draft, Drafter, DrafterError, Guess, OptionError, Verd
 from paceline.drafting.lookup import Lookup
 from paceline.drafting.recycle import Recycle
 from paceline.native.kernels import Kernels
+from support.caching import passes
 from support.scripted import outcome, plain
 from support.tiny_models import BOS, FAVOURITES, VOCABULARY_SIZE
 
@@ -120,6 +121,16 @@ def test_vocabularies_may_differ_by_padding(tiny, target, draft):
         wild = {"temperature": 50, "top_k": 0, "min_p": 0, "seed": 1, "ignore_eos": True}
         stats = check(llm, [*PROMPT, last], logit_bias={last: 1}, **wild)
     assert stats.drafts >= stats.decode_steps - 2
+
+
+@pytest.mark.parametrize(("target", "draft"), [(0, 64), (64, 0)])
+def test_no_padding_token_reaches_the_model_that_lacks_it(tiny, target, draft):
+    models = {padding: tiny(padding=padding) for padding in (target, draft)}
+    wild = {"temperature": 50, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 1, "ignore_eos": True}
+    load = {"spec_draft_model": models[draft], **FIXED}
+    with LLM(models[target], **load) as llm, passes(models[0]) as seen:
+        check(llm, [*PROMPT, VOCABULARY_SIZE + target - 1], **wild)
+    assert max(span.tokens.max() for spans in seen for span in spans) < VOCABULARY_SIZE
 
 
 def test_an_encoder_decoder_cannot_draft(tiny):

@@ -164,3 +164,13 @@ def test_a_dead_end_fails_only_its_own_request(llm):
     with pytest.raises(DeadEndError):
         llm.generate("the", regex="7", logit_bias={llm.tokenize("7")[-1]: False})
     assert outcome(other.result()) == outcome(plain(llm, "the"))
+
+
+def test_guesses_that_a_schema_allows_but_the_model_rejects_do_not_advance_it(llm):
+    prompt, options = llm.tokenize("the of"), {"json_schema": SCHEMA, "max_tokens": 400}
+    expected = plain(llm, prompt, **options)
+    llm.script.follow(prompt, plain(llm, prompt, seed=2, temperature=9, **options).token_ids)
+    reply = llm.generate(prompt, **options)
+    assert reply.stats.draft_tokens > reply.stats.draft_accepted_tokens
+    assert outcome(reply) == outcome(expected)
+    jsonschema.validate(json.loads(reply.text), SCHEMA)

@@ -1,5 +1,7 @@
 """Whatever happens inside a draft, the reply is the plain one."""
 
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -129,6 +131,34 @@ def test_a_banned_token_never_appears_however_often_it_is_guessed(llm, prompt, o
     reply = speculate(llm, prompt, script=[banned] * 20, **options)
     assert banned not in reply.token_ids
     assert reply.stats.draft_tokens > 0 == reply.stats.draft_accepted_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "amounts"),
+    [("frequency_penalty", (2, -2)), ("presence_penalty", (2, -2)), ("repeat_penalty", (2, 0.5))],
+)
+def test_penalties_count_accepted_guesses_and_no_rejected_ones(llm, name, amounts):
+    prompt, replies = [BOS, *[FAVOURITES[0]] * 12], []
+    for amount in amounts:
+        options = {name: amount, "max_tokens": 40, "ignore_eos": True}
+        reply = speculate(llm, prompt, wrong=range(4, 40, 5), **options)
+        assert 0 < reply.stats.draft_accepted_tokens < reply.stats.draft_tokens
+        replies.append(reply.token_ids)
+    discouraged, encouraged = replies
+    assert discouraged != encouraged
+
+
+def test_min_p_holds_at_every_guessed_position(llm):
+    prompt = [BOS, 293]
+    options = {"temperature": 50, "top_p": 1, "seed": 1, "top_logprobs": 1, "max_tokens": 40}
+    reply = speculate(llm, prompt, wrong=range(3, 40, 4), min_p=0.6, ignore_eos=True, **options)
+    assert 0 < reply.stats.draft_accepted_tokens < reply.stats.draft_tokens
+
+    def least_share(entries):
+        return min(math.exp(each.logprob - each.top_logprobs[0].logprob) for each in entries)
+
+    unfiltered = plain(llm, prompt, min_p=0, ignore_eos=True, **options)
+    assert least_share(unfiltered.logprobs) < 0.6 <= least_share(reply.logprobs) < 1
 
 
 @given(

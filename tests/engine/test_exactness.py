@@ -4,6 +4,7 @@ import pytest
 
 from paceline import LLM
 from support.scripted import ALWAYS, outcome, plain, scripted_llm
+from support.tiny_models import BOS, words
 
 PROMPTS = [
     "Repeat this list twice: apples, pears, plums, figs.\napples, pears, plums, figs.\napples,",
@@ -129,3 +130,23 @@ def test_the_stock_kernels_agree_closely_but_do_not_claim_to_be_exact(smol):
     assert ours.logprobs[0].logprob == pytest.approx(stock.logprobs[0].logprob, abs=0.05)
     assert not stock.stats.exact
     assert "stock" in stock.stats.inexact_reason
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+@pytest.mark.parametrize("weight_type", ["F32", "Q4_0"])
+def test_long_greedy_replies_part_only_on_stock_kernels_at_a_near_tie(tiny, weight_type, kernels):
+    options = GREEDY | {"max_tokens": 200, "top_logprobs": 2, "ignore_eos": True}
+    with scripted_llm(tiny(weight_type=weight_type), kernels=kernels, threads=1) as llm:
+        for seed in range(16):
+            prompt = [BOS, *words(8, seed)]
+            expected = plain(llm, prompt, **options)
+            llm.script.follow(prompt, expected.token_ids, wrong=range(seed, 200, 13))
+            reply = llm.generate(prompt, spec_n_max=1 + seed % 8, **options)
+            assert reply.stats.draft_tokens > 0
+            if kernels == "auto":
+                assert outcome(reply) == outcome(expected)
+            for token, entry in zip(reply.token_ids, expected.logprobs, strict=True):
+                if token != entry.id:
+                    best, second = entry.top_logprobs
+                    assert best.logprob - second.logprob < 0.1
+                    break
