@@ -1,6 +1,8 @@
 """Conversations that outlive the process, and files that cannot be trusted."""
 
+import contextlib
 import errno
+import json
 import os
 import resource
 import signal
@@ -10,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -205,6 +208,29 @@ def test_a_well_formed_file_that_libllama_refuses_leaves_the_slot(refusal, tmp_p
     setattr(saved, fault, getattr(saved, fault)[:-2])
     file.write_file(path, saved, here)
     assert "state" in reason(path.read_bytes())
+
+
+def test_any_header_with_a_valid_checksum_is_refused_or_changes_no_reply(tiny, cold, tmp_path):
+    path, preamble = tmp_path / "slot", struct.Struct("<8sIIQ")
+    with LLM(tiny("qwen35"), parallel=1, cache_ram=0) as llm:
+        llm.generate(text(20), **GREEDY)
+        llm.save_slot(0, path)
+        good = path.read_bytes()
+        end = preamble.size + preamble.unpack_from(good)[2]
+        header = json.loads(good[preamble.size : end])
+        checkpoint = next(iter(header["checkpoints"].values()))
+        values = [None, -1, 0, 7, 2**64, "", "\0", [], {}, *({n: checkpoint} for n in (0, 7, 99))]
+
+        @given(st.sampled_from(list(header)), st.sampled_from(values))
+        def check(field, value):
+            forged = json.dumps(header | {field: value}).encode()
+            start = preamble.pack(b"PACELINE", 1, len(forged), xxhash.xxh3_64_intdigest(forged))
+            path.write_bytes(start + forged + good[end:])
+            with contextlib.suppress(CacheError):
+                llm.restore_slot(0, path)
+            cold.check("qwen35", llm, text(20))
+
+        check()
 
 
 def test_what_is_no_file_or_too_long_is_refused(tiny, tmp_path):

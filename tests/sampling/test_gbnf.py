@@ -1,0 +1,22 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline import OptionError
+from paceline.options import RequestOptions
+from paceline.sampling.grammars import fault_of, requested_grammar
+
+PIECES = [
+    *('"a"', '"', '"\\ud800"', '"\\UFFFFFFFF"', "[a-z]", "[z-a]", "[^", "{2}", "{3,1}", "{9999}"),
+    *(" x ", " root ", "\nx ::= ", *".()|*+?#"),
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(PIECES), max_size=6))
+def test_any_grammar_is_converted_or_refused_in_one_line(pieces):
+    options = RequestOptions.parse({"grammar": "root ::= " + "".join(pieces)})
+    try:
+        fault = fault_of(requested_grammar(options))
+    except OptionError as error:
+        fault = str(error)
+    assert "\n" not in (fault or "")
