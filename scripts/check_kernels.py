@@ -18,7 +18,11 @@ SOURCE = CHECKOUT / "tests/native/exercise"
 NATIVE_SETS = ("portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon")
 UNAVAILABLE = 77  # the program's status if the CPU lacks the instruction set
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-SANITIZED = ("-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",)
+# Inlined and optimised, the instrumented tiles would take ten times as long to compile.
+SANITIZED = (
+    "-DCMAKE_CXX_FLAGS=-Dalways_inline=unused -fsanitize=address,undefined "
+    "-fno-sanitize-recover=all",
+)
 FOR_ARM = (
     *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"),
     *(f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}", "-DCMAKE_BUILD_TYPE=Release"),

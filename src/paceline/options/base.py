@@ -105,9 +105,10 @@ SlashSeparated = BeforeValidator(_slashes_as_commas)
 Pairs = BeforeValidator(pairs_of)
 Names = Annotated[tuple[str, ...], CommaSeparated]
 
-SWITCH_WORDS = dict.fromkeys(("true", "1", "on", "enabled"), True) | dict.fromkeys(
-    ("false", "0", "off", "disabled"), False
-)
+SWITCH_WORDS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "on", "enabled"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "off", "disabled"), False),
+}
 
 
 def _switch_as_word(value: Any) -> Any:

@@ -16,7 +16,7 @@ from paceline.models.unquantized import resolve_unquantized
 from paceline.native.header import ModelFiles, read_headers
 from paceline.native.quantize import Importance, Plan, file_type_name
 from paceline.options.base import home_expanded
-from paceline.options.load import MetadataOverride
+from paceline.options.overrides import MetadataOverride
 from paceline.options.quantize import QuantizeOptions, TypeRule
 from paceline.toolbox.importance.formats import read_matrix
 from paceline.toolbox.output import atomic_output, check_output
