@@ -218,7 +218,8 @@ def test_a_failed_self_test_falls_back_to_stock(tiny, monkeypatch, caplog):
 
 def test_start_up_is_logged_with_a_warning_about_an_unusable_gpu(tiny, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "paceline")
-    monkeypatch.setattr(devices, "list_devices", list)
+    cpu = devices.cpu_device()
+    monkeypatch.setattr(devices, "list_devices", lambda rpc=(): [cpu])
     monkeypatch.setattr(devices, "_GPU_SIGNS", {str(Path(__file__)): ("An NVIDIA", "cuda")})
     LLM(tiny()).close()
     assert "--backend cuda" in caplog.text
