@@ -14,6 +14,7 @@ from benchmarks.sweep import DRAFT, THREADS
 from paceline import LLM
 
 PROMPT_TOKENS, QUEUES, REPLY_TOKENS = (2000, 20_000), (64, 640), 128
+STRETCH = 4  # the model was trained on 8,192 tokens
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
@@ -22,7 +23,10 @@ def resident_mib() -> int:
 
 
 def long_prompt(length: int) -> None:
-    with LLM(DRAFT, threads=THREADS, ctx_size=length + 256) as llm, timed_passes() as passes:
+    with (
+        LLM(DRAFT, threads=THREADS, ctx_size=length + 256, rope_scale=STRETCH) as llm,
+        timed_passes() as passes,
+    ):
         prompt = llm.tokenize("\n".join(topics.values()))[:length]
         stats = llm.generate(prompt, max_tokens=REPLY_TOKENS, **GREEDY).stats
         starts, ends = np.array(passes[-stats.decode_steps + 1 :]).T
