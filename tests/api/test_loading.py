@@ -98,6 +98,12 @@ def test_a_requests_context(tiny, options, size):
         assert llm.info.ctx_size == size
 
 
+def test_a_context_beyond_the_trained_one_is_cut_with_the_way_to_stretch_it(tiny, caplog):
+    LLM(tiny(), ctx_size=4096).close()
+    assert "may use 2048 tokens" in caplog.text
+    assert "rope_scale" in caplog.text
+
+
 def test_an_unset_context_is_halved_until_it_fits(tiny, monkeypatch):
     path = tiny(context_length=2**20)
     with LLM(path) as llm:

@@ -110,7 +110,9 @@ def _request_size(context: Context, options: LoadOptions, cells: int) -> int:
     trained = context.model.training_context / min(options.frequency_scale or 1, 1)
     if 0 < trained < size:
         logger.warning(
-            "A request may use %d tokens of context, as the model was trained to.", trained
+            "A request may use %d tokens of context, as the model was trained to; "
+            "rope_scale stretches that.",
+            trained,
         )
         return int(trained)
     return size
