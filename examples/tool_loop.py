@@ -1,5 +1,6 @@
 """Let a served model call a function, through OpenAI's client.
 
+pip install openai
 paceline serve MODEL
 python examples/tool_loop.py http://127.0.0.1:8080 "What is 1234 times 5678?"
 """
@@ -43,3 +44,5 @@ for turn in range(MOST_TURNS):
         a, b = map(json.loads(call.function.arguments).get, "ab")
         print(f"multiply({a}, {b}) = {a * b}")
         messages.append({"role": "tool", "tool_call_id": call.id, "content": str(a * b)})
+else:
+    sys.exit(f"The model has not answered after {MOST_TURNS} turns.")

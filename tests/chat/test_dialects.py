@@ -141,6 +141,12 @@ def test_gemma_s_turn_is_open_after_a_result(chat):
     )
 
 
+def test_described_tools_come_with_leave_to_answer(chat):
+    """Without it, SmolLM2-1.7B calls again and again."""
+    text = turn(chat("google-gemma-2-2b-it"), [QUESTION], tools=[LAMP]).text
+    assert text.index("</tool_call>") < text.index("answer the user") < text.index("QUESTION")
+
+
 def verdict(chat):
     """What the manual says of a template."""
     system = {"role": "system", "content": "RULE"}

@@ -66,7 +66,8 @@ def tool_instructions(definitions: Sequence[Mapping[str, Any]], calls: CallForma
     example = _written(calls, "FUNCTION_NAME", '{"PARAMETER": VALUE}')
     return (
         f"You may call these functions:\n<tools>\n{listed}\n</tools>\n\n"
-        f"To call one, write its name and its arguments like this:\n{example}"
+        f"To call one, write its name and its arguments like this:\n{example}\n\n"
+        "You will be given its result. Once you have what you need, answer the user in plain words."
     )
 
 
