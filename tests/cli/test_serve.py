@@ -20,6 +20,7 @@ from paceline.cli.serve import serve
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
 from scripts.llama_source import llama_source
+from support.signals import signal_another_thread
 
 OWN = serve.takes_value(click.Context(serve))
 
@@ -144,6 +145,17 @@ def test_sigterm_lets_replies_end_for_as_long_as_allowed(tiny, seconds, tokens):
         assert last["tokens_predicted"] == tokens if seconds else last["error"]["code"] == 503
         assert process.wait() == 0
         assert "Traceback" not in process.stderr.read()
+
+
+def test_signals_are_heard_whichever_thread_gets_them(tiny):
+    with started(tiny(context_length=2**17), "-c", 0, "--drain-seconds", 1000) as server:
+        process, client, _ = server
+        request = {"prompt": "a", "n_predict": 100_000, "ignore_eos": True, "stream": True}
+        with client.stream("POST", "/completion", json=request):
+            signal_another_thread(process, signal.SIGTERM)
+            assert "Finishing" in process.stderr.readline()
+            signal_another_thread(process, signal.SIGTERM)
+            assert process.wait(60) == 0
 
 
 def test_what_cannot_start_says_why(tiny, tmp_path):

@@ -17,6 +17,7 @@ from click.testing import CliRunner
 from paceline import LLM, OptionError, RpcWorker, WorkerError, list_devices
 from paceline.cli.run import run
 from paceline.native import rpc
+from support.signals import signal_another_thread
 
 GREEDY = {"max_tokens": 24, "temperature": 0, "ignore_eos": True}
 
@@ -185,8 +186,8 @@ def test_the_command_warns_and_ends_on_ctrl_c():
         described = json.loads(worker.stdout.readline())
         assert described["address"].startswith("127.0.0.1:")
         assert [device["name"] for device in described["devices"]] == ["CPU"]
-        worker.send_signal(signal.SIGINT)
-        assert worker.wait() == 0
+        signal_another_thread(worker, signal.SIGINT)
+        assert worker.wait(60) == 0
         assert "no authentication" in worker.stderr.read()
 
 

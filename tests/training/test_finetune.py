@@ -154,8 +154,8 @@ def test_ctrl_c_pauses_and_the_same_command_resumes(model, data, out):
 
     def interrupt(at):
         if at.step == 1:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            paused.wait(60)
+            signal.raise_signal(signal.SIGINT)  # at the training thread, as the system may
+            assert paused.wait(60)
 
     def interrupted(*more):
         paused.clear()

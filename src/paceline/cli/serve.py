@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 import signal
-import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from paceline.cli.log import log_also_to
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
 from paceline.toolbox.text import decode_text
+from paceline.waiting import wait_in_slices
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def serve(ctx: click.Context, /, arguments: tuple[str, ...], **values: Any) -> N
         server.service.load()
         with contextlib.suppress(KeyboardInterrupt):
             logger.info("Listening on %s", " and ".join(server.urls))
-            threading.Event().wait()
+            wait_in_slices(time.sleep)
         logger.info("Finishing the requests that have begun; a second signal ends them.")
         server.drain()
 

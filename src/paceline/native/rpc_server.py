@@ -12,6 +12,7 @@ from pathlib import Path
 from paceline.errors import WorkerError
 from paceline.native.devices import Device
 from paceline.native.rpc import bind_rpc, borrow_socket, own_sockets
+from paceline.waiting import wait_in_slices
 
 _POLL = 0.01  # seconds
 _LAST_PASS = 60  # seconds for a client's pass that has begun
@@ -40,7 +41,7 @@ class RpcServer:
                 raise WorkerError(f"ggml cannot serve these devices on {endpoint}.")
 
     def wait(self) -> None:
-        self._ended.wait()
+        wait_in_slices(self._ended.wait)
 
     def close(self) -> None:
         """ggml's loop ends only when `accept` fails, so its sockets are shut down under it."""

@@ -18,6 +18,7 @@ from paceline.options.server import ServerOptions
 from paceline.server.access import is_local, read_keys
 from paceline.server.app import create_app
 from paceline.server.service import Service
+from paceline.waiting import wait_in_slices
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,11 @@ class Server:
     def drain(self) -> None:
         """Take no more requests, and give those that have begun their time."""
         self._server.should_exit = True
-        self._thread.join(self.service.options.drain_seconds)
+        wait_in_slices(self._has_ended, self.service.options.drain_seconds)
+
+    def _has_ended(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def close(self) -> None:
         self._server.should_exit = True

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
@@ -14,6 +14,7 @@ from paceline.training.checkpoints import Checkpoints
 from paceline.training.plan import make_plan
 from paceline.training.results import FinetuneProgress, FinetuneResult
 from paceline.training.run import Stop, train
+from paceline.waiting import wait_in_slices
 
 _Name: TypeAlias = str | os.PathLike[str]
 _OnProgress: TypeAlias = Callable[[FinetuneProgress], object] | None
@@ -103,9 +104,10 @@ class FinetuneJob:
 
     def wait(self, timeout: float | None = None) -> FinetuneResult:
         """Until it has finished, paused or been cancelled. Raises what made it fail."""
-        if not self._outcome:
+        if not (outcome := self._outcome):
             raise ClosedError("This job has not been started.")
-        result = self._outcome.result(timeout)
+        wait_in_slices(lambda seconds: wait([outcome], seconds).done, timeout)
+        result = outcome.result(0)
         if result.status == "paused" and (stop := self._stop):
             return replace(result, status=stop.status)
         return result
