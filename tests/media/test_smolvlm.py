@@ -1,17 +1,41 @@
+import re
+import shlex
+from pathlib import Path
 from unittest import mock
 
 import PIL.Image
 import PIL.ImageDraw
+import pytest
+from click.testing import CliRunner
 
 from paceline import LLM, Image
+from paceline.cli.main import cli
 from paceline.native.projector import mtmd
 from scripts.smolvlm import converted_smolvlm
+from support.hub import stand_in_hub
 from support.scripted import outcome
 
 
-def test_a_picture_is_described_alike_with_and_without_drafts(smol):
+@pytest.fixture
+def canvas():
     canvas = PIL.Image.new("RGB", (512, 128), "white")  # a wide one is cut into the fewest tiles
     PIL.ImageDraw.Draw(canvas).ellipse((10, 10, 118, 118), fill="red")
+    return canvas
+
+
+def test_the_readmes_command_fetches_a_model_and_describes_a_picture(canvas, tmp_path, monkeypatch):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    arguments = shlex.split(re.search(r"^\./dev (run .* --image .*)", readme, re.MULTILINE)[1])
+    files = {path.name: path.read_bytes() for path in converted_smolvlm()}
+    monkeypatch.chdir(tmp_path)
+    canvas.save("photo.png")
+    with stand_in_hub(tmp_path) as hub:
+        hub.add(arguments[1], files)
+        printed = CliRunner().invoke(cli, [*arguments, "--temp", "0", "-n", "32"])
+    assert "red circle" in printed.stdout, printed.stderr
+
+
+def test_a_picture_is_described_alike_with_and_without_drafts(smol, canvas):
     text = [{"role": "user", "content": "Count from one to ten."}]
     image = [{"role": "user", "content": [Image(canvas), "Describe this image."]}]
     model, projector = converted_smolvlm()

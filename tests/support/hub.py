@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import zlib
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,7 +28,8 @@ class Repo:
 
     @property
     def commit(self):
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        sums = sorted((name, zlib.crc32(data)) for name, data in self.files.items())
+        return hashlib.sha1(repr(sums).encode()).hexdigest()
 
 
 @dataclass
