@@ -9,6 +9,7 @@ resumes when run again; delete the journal to start afresh.
 import argparse
 import hashlib
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,7 +19,16 @@ from benchmarks import chart
 from benchmarks.heats import Heat, Journal, rate, singly
 from benchmarks.serving import server
 from benchmarks.startup import start_ours, start_peer
-from benchmarks.sweep import ATTENTION, CONTEXT, DRAFT, TARGET, THREADS, Sweep, peers, sharing_peers
+from benchmarks.sweep import (
+    ATTENTION,
+    CONTEXT,
+    DRAFT,
+    TARGET,
+    THREADS,
+    SharedReadings,
+    Sweep,
+    peers,
+)
 from paceline import LLM, Draft, Drafter, Guess
 from paceline.bench.contenders import Contender, Local, Peer
 from paceline.bench.prompts import bundled_tasks, parse_tasks
@@ -59,15 +69,16 @@ def row(title: str, heats: Sequence[Heat], name: str, *others: str, kind: str = 
 
 
 class Race:
-    def __init__(self, prompts: Sequence[str], journal: Journal) -> None:
+    def __init__(self, prompts: Sequence[str], journal: Journal, readings: SharedReadings) -> None:
         self._journal = journal
+        self._readings = readings
         # Spec-Bench lists its six kinds of work one after another, in equal numbers.
         sixth = len(prompts) // 6
         self._reported = [prompts[k * sixth + sixth * i // 3] for i in (1, 2) for k in range(6)]
         self._by_length = sorted(self._reported, key=len)
         others = [prompt for prompt in prompts if prompt not in self._reported]
         long_prompt = min(others, key=lambda prompt: abs(len(prompt) - LONG_PROMPT))
-        self._best = Sweep(prompts[::sixth][:6], long_prompt, journal)
+        self._best = Sweep(prompts[::sixth][:6], long_prompt, journal, readings)
         self._deep = "\n\n".join(sorted(prompts, key=len, reverse=True))[:DEEP_CONTEXT]
 
     def _decode(
@@ -81,7 +92,8 @@ class Race:
         """Each rival has a setting for short prompts, and one for long."""
 
         def enter(resources: ExitStack) -> dict[str, Contender]:
-            servers = peers(resources, *(s for pair in rivals.values() for s in pair), quant=quant)
+            settings = [setting for pair in rivals.values() for setting in pair]
+            servers = self._readings.peers(resources, *settings, quant=quant)
 
             def by_length(short: str, long: str) -> Contender:
                 return lambda prompt, request: servers[
@@ -166,7 +178,7 @@ class Race:
     def long(self) -> Iterator[Row]:
         settings = [*ATTENTION, self._best.long.overall]
         prompt = f"{self._deep}\n\nRetell all this at length."
-        heats = self._against("long", settings, [[prompt]], 96, sharing_peers)
+        heats = self._against("long", settings, [[prompt]], 96, self._readings.peers)
         yield row(f"Decode at {heats[0]['ours']['prompt_tokens']} tokens", heats, "ours", *settings)
 
     def worst(self) -> Iterator[Row]:
@@ -220,6 +232,18 @@ STAGES = (
 CHARTED = ("decode", "reading", "concurrent", "long")
 
 
+def print_table(race: Race, stages: Sequence[str]) -> dict[str, float]:
+    """Returns the ratios that belong in the chart."""
+    print("| Measure | Paceline | Other | Ratio |\n|---|--:|---|--:|", flush=True)
+    charted = {}
+    for stage in stages:
+        for title, mine, theirs, ratio in getattr(race, stage)():
+            print(f"| {title} | {mine} | {theirs} | {ratio:.2f} |", flush=True)
+            if stage in CHARTED and "against plain" not in title:
+                charted[title] = ratio
+    return charted
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev race", description=__doc__.splitlines()[0])
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
@@ -239,14 +263,9 @@ def main() -> None:
     if journal.remember("prompts", lambda: digest) != digest:
         parser.error(f"{arguments.journal} is about other prompts; name another --journal")
 
-    race = Race(prompts, journal)
-    print("| Measure | Paceline | Other | Ratio |\n|---|--:|---|--:|", flush=True)
-    charted = {}
-    for stage in arguments.stages or STAGES:
-        for title, mine, theirs, ratio in getattr(race, stage)():
-            print(f"| {title} | {mine} | {theirs} | {ratio:.2f} |", flush=True)
-            if stage in CHARTED and "against plain" not in title:
-                charted[title] = ratio
+    with tempfile.TemporaryDirectory() as folder:
+        race = Race(prompts, journal, SharedReadings(Path(folder)))
+        charted = print_table(race, arguments.stages or STAGES)
     if arguments.chart:
         chart.draw(
             f"{TARGET.partition('/')[2]} Q4_K_M on {THREADS} cores", charted, arguments.chart

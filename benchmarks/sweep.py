@@ -1,6 +1,7 @@
 """Finding llama-server's fastest settings, on prompts that are not reported."""
 
-import tempfile
+import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
@@ -43,43 +44,55 @@ def server_flags(setting: str) -> list[str]:
     ]
 
 
-def peers(
-    resources: ExitStack, *settings: str, quant: str = "Q4_K_M", ctx_size: int = CONTEXT
-) -> dict[str, Contender]:
-    model = resolve_model(f"{TARGET}:{quant}")
-    servers = {
-        setting: resources.enter_context(
-            closing(Server(model, server_flags(setting), THREADS, ctx_size))
-        )
+def _start(
+    resources: ExitStack, setting: str, quant: str, ctx_size: int, *more_flags: str
+) -> Server:
+    model, flags = resolve_model(f"{TARGET}:{quant}"), [*server_flags(setting), *more_flags]
+    return resources.enter_context(closing(Server(model, flags, THREADS, ctx_size)))
+
+
+def peers(resources: ExitStack, *settings: str, quant: str = "Q4_K_M") -> dict[str, Contender]:
+    return {
+        setting: Peer(_start(resources, setting, quant, CONTEXT).url)
         for setting in dict.fromkeys(settings)
     }
-    return {setting: Peer(server.url) for setting, server in servers.items()}
 
 
-def sharing_peers(resources: ExitStack, *settings: str) -> dict[str, Contender]:
-    """For one long prompt, which those with the same attention read only once between them."""
-    folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
-    model = resolve_model(f"{TARGET}:Q4_K_M")
+class SharedReadings:
+    """Where only decoding is timed, servers with the same attention and draft model read a prompt
+    once between them, and pass it on as a slot file."""
 
-    def run(setting: str, prompt: str, request: Mapping[str, Any]) -> Run:
-        flags = [*server_flags(setting), "--slot-save-path", str(folder)]
-        # A draft model needs its own reading.
-        saved = folder / ("drafted" if "DRAFT" in setting else setting.split()[1])
-        with closing(Server(model, flags, THREADS, CONTEXT)) as server:
-            if saved.exists():
-                server.slot_action("restore", saved.name)
-            result = Peer(server.url)(prompt, {**request, "cache_prompt": True, "id_slot": 0})
-            server.slot_action("save", saved.name)
-            return result
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
-    return {setting: partial(run, setting) for setting in settings}
+    def peers(
+        self, resources: ExitStack, *settings: str, quant: str = "Q4_K_M", ctx_size: int = CONTEXT
+    ) -> dict[str, Contender]:
+        def enter(setting: str) -> Contender:
+            flags = ("--slot-save-path", str(self._folder))
+            layout = (quant, re.findall(r"-fa \w+|DRAFT\S*", setting))
+            return partial(self._run, _start(resources, setting, quant, ctx_size, *flags), layout)
+
+        return {setting: enter(setting) for setting in dict.fromkeys(settings)}
+
+    def _run(self, server: Server, layout: object, prompt: str, request: Mapping[str, Any]) -> Run:
+        name = hashlib.sha256(repr((layout, prompt)).encode()).hexdigest()
+        if is_read := (self._folder / name).exists():
+            server.slot_action("restore", name)
+        run = Peer(server.url)(prompt, {**request, "cache_prompt": True, "id_slot": 0})
+        if not is_read:
+            server.slot_action("save", name)
+        return run
 
 
 class Sweep:
-    def __init__(self, prompts: Sequence[str], long_prompt: str, journal: Journal) -> None:
+    def __init__(
+        self, prompts: Sequence[str], long_prompt: str, journal: Journal, readings: SharedReadings
+    ) -> None:
         self._prompts = [prompt[:_SHORT_CHARACTERS] for prompt in prompts]
         self._long_prompt = long_prompt
         self._journal = journal
+        self._readings = readings
 
     @cached_property
     def short(self) -> Best:
@@ -116,10 +129,9 @@ class Sweep:
         """The settings, fastest first."""
         heats = self._journal.heats(
             f"sweep of {title}",
-            lambda resources: peers(resources, *settings, ctx_size=_SWEEP_CONTEXT),
+            lambda resources: self._readings.peers(resources, *settings, ctx_size=_SWEEP_CONTEXT),
             singly(prompts),
             temperature=0,
-            cache_prompt=True,  # only the template's opening is ever the same
             **request,
         )
         ranking = sorted(settings, key=lambda setting: -rate(heats, setting))
