@@ -100,9 +100,11 @@ class Machine:
         controller = AdaptiveController(lockstep=lockstep, replays=replays, blocks=blocks)
         self.speculator = Speculator(drafters, controller, VOCABULARY, lambda: self.now)
         self.drafted, self.pauses = [], []
+        self.stall, self.spent = None, 0  # which spending takes two plain passes longer
 
     def spend(self, cost):
-        self.now += cost * self.random.lognormal(0, 0.08)
+        self.now += cost * self.random.lognormal(0, 0.08) + 2 * (self.spent == self.stall)
+        self.spent += 1
 
     def speedup(self, requests=1, tokens=400, prompt=50, spare=0):
         """Over plain decoding, for replies of this length."""
@@ -250,6 +252,17 @@ def test_probes_notice_that_a_drafter_has_become_good():
     machine.speedup()
     drafter.accuracy = 0.9
     assert [machine.speedup(tokens=200) for _ in range(5)][-1] > 2
+
+
+@pytest.mark.parametrize("stall", range(24))
+def test_one_stall_while_it_learns_does_no_lasting_harm(stall):
+    def pass_cost(tokens):
+        return max(1 + 0.1 * (tokens - 1), 0.38 * tokens)
+
+    machine = Machine(pass_cost, Simulated("a", 0.75, 0.13, 0.03))
+    machine.stall = stall
+    machine.speedup(tokens=160)
+    assert machine.speedup(tokens=600) > 0.88 * best_fixed_speedup(pass_cost, 0.75, 0.13)
 
 
 def test_two_drafters_beat_either_alone():

@@ -14,7 +14,7 @@ import numpy as np
 from paceline.drafting.calibration import grade
 from paceline.drafting.chain import Chain
 from paceline.drafting.controller import Controller
-from paceline.drafting.costs import Average, PassCosts
+from paceline.drafting.costs import PassCosts
 from paceline.drafting.pace import Pace
 from paceline.drafting.protocol import DraftRequest
 from paceline.drafting.record import BATCHED_SHARE, TRIAL_SLICES, Record, batch_factor, gain_of
@@ -22,7 +22,6 @@ from paceline.drafting.replies import ReplyLengths
 
 _NEGLIGIBLE = 0.005  # tokens
 _PROBING_SHARE = 0.01  # of all time, for asking a drafter that has not been paying
-_PACE_MEMORY = 0.97
 _HOPED_LATER_GAIN = 1.5  # tokens
 _SLICE_PASSES = 2.0  # the longest pause for reading, in plain passes
 # What a drafter earns for each token of a reply, relative to what its first guess in a step does.
@@ -99,8 +98,8 @@ class AdaptiveController(Controller):
     def reading(self, source: str, request: DraftRequest, backlog: int) -> int:
         record = self._records[source]
         pause = _SLICE_PASSES * self._plain_seconds / self._requests
-        if record.trials and record.trials[0] * record.reading.value < pause:
-            return min(backlog, record.trials[0])
+        if trial := record.trial(pause):
+            return min(backlog, trial)
         seconds = backlog * record.reading.value
         tokens = min(backlog, max(TRIAL_SLICES[-1], int(pause / record.reading.value)))
         # The reply goes on between the slices.
@@ -126,11 +125,7 @@ class AdaptiveController(Controller):
         self._records[source].record_opening(chain.ballots[0].probability)
 
     def record_reading(self, source: str, tokens: int, seconds: float) -> None:
-        record = self._records[source]
-        if record.trials:
-            del record.trials[0]
-            record.reading = Average()
-        record.reading.record(seconds / tokens)
+        self._records[source].record_reading(seconds / tokens)
 
     def select(self, source: str, chains: list[Chain]) -> list[Chain]:
         record = self._records[source]

@@ -34,6 +34,7 @@ class PassCurve:
         self._mean = _PRIOR_SHAPE + math.log(seconds) - np.interp(tokens, _KNOTS, _PRIOR_SHAPE)
         self._covariance = _SHAPE_COVARIANCE + 0.3**2
         self._passes = 0
+        self._was_slow = dict.fromkeys([tokens, *(size for size, _ in others)], True)
         for sample in [(tokens, seconds), *others]:
             self.record(*sample)
 
@@ -51,9 +52,13 @@ class PassCurve:
 
         coupling = between(self._covariance)
         variance = float(between(coupling)) + _NOISE
-        # A pass during which the thread was descheduled says little about its size.
         limit = 2 * math.sqrt(variance)
-        surprise = min(max(math.log(seconds) - float(between(self._mean)), -2 * limit), limit)
+        surprise = math.log(seconds) - float(between(self._mean))
+        # A size that seems dear is not tried again, so one stall must not make it seem so.
+        was_slow, self._was_slow[tokens] = self._was_slow.get(tokens), surprise > limit
+        if surprise > limit and not was_slow:
+            return
+        surprise = min(max(surprise, -2 * limit), limit)
         self._mean = self._mean + coupling * (surprise / variance)
         self._covariance -= np.multiply.outer(coupling, coupling / variance)
 
@@ -98,15 +103,18 @@ class PassCosts:
 
 
 class Average:
-    """A running mean of times that one stall cannot spoil. It is 0 until the first sample."""
+    """A running mean of times that one stall cannot spoil. It is 0 until the second sample:
+    a cold start would make a drafter look too slow ever to be timed again."""
 
     def __init__(self) -> None:
-        self.value = 0.0
+        self.value = self._first = 0.0
         self._samples = 0
 
     def record(self, seconds: float) -> None:
         self._samples += 1
-        if self._samples <= 2:  # the first may include a cold start
-            self.value = min(self.value or seconds, seconds)
+        if self._samples == 1:
+            self._first = seconds
+        elif self._samples == 2:
+            self.value = min(self._first, seconds)
         else:
             self.value += (min(seconds, 2 * self.value) - self.value) / min(self._samples, 10)

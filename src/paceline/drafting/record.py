@@ -10,7 +10,7 @@ from paceline.drafting.costs import Average
 
 BATCHED_SHARE = 0.15  # of a drafter's call, for each draft after the first
 TRIAL_SLICES = (2, 8, 32)  # tokens; a short slice is cheap to try, but overstates the cost
-_CALL_IN_TOKENS_READ = 4  # what a call is taken to cost until one has been timed
+_CALL_IN_TOKENS_READ = 4  # what a call is taken to cost until it has been timed
 _GRADES = (0.0, 0.45, 0.8)  # a probability of each grade
 _RECENT_BLOCKS = 12
 _OPENING_MEMORY = 0.97
@@ -20,7 +20,7 @@ class Record:
     def __init__(self) -> None:
         self.call = Average()
         self.reading = Average()  # for one token
-        self.trials = list(TRIAL_SLICES)
+        self._trials = list(TRIAL_SLICES)
         self.probing_credit = 0.0  # seconds
         self.is_probing = False
         # Of a drafter of blocks: what the guesses after a block's first add, on average; and the
@@ -36,6 +36,21 @@ class Record:
             deque(((before, after) for after in afters), maxlen=48)
             for before, afters in zip(_GRADES, hopes, strict=True)
         ]
+
+    def trial(self, pause: float) -> int:
+        """The tokens of the next slice to time, or 0 if none is due that fits the pause."""
+        return (
+            self._trials[0] if self._trials and self._trials[0] * self.reading.value < pause else 0
+        )
+
+    def record_reading(self, seconds: float) -> None:
+        """For one token. In a longer trial that takes no longer, unless something stalls it."""
+        if self._trials and self.reading.value:
+            self.reading.value = min(self.reading.value, seconds)
+        else:
+            self.reading.record(seconds)
+        if self.reading.value:
+            del self._trials[:1]
 
     def call_seconds(self, drafts: int) -> float:
         return (self.call.value or _CALL_IN_TOKENS_READ * self.reading.value) * batch_factor(drafts)
