@@ -21,7 +21,8 @@ namespace {
 constexpr float kMinusInfinity = -__builtin_inff();
 constexpr float kWeightResolution = 0x1p26f;
 constexpr double kGridAnchor = 0x1.8p25;  // far enough from both ends of its binade for any value
-constexpr int kValueQueries = std::min(2, kValueSums);  // that share the load of a value
+// In place of a weight of zero, whose lowest bit would make it subnormal and slow. It adds nothing.
+constexpr float kNoWeight = 0x1p-64f;
 
 inline int64_t chunks_of(int64_t count) { return (count + kLanes - 1) / kLanes; }
 
@@ -72,6 +73,14 @@ ALWAYS_INLINE inline void each_bit(uint32_t bits, Body body) {
     for (; bits; bits &= bits - 1) body(__builtin_ctz(bits));
 }
 
+// Calls `body` with a count from 1 to Most as a compile-time constant.
+template <int Most, class Body>
+ALWAYS_INLINE inline void with_count(int count, Body body) {
+    unroll<Most>([&](auto i) ALWAYS_INLINE {
+        if (count == i + 1) body(std::integral_constant<int, i + 1>{});
+    });
+}
+
 // Carves a task's working memory out of one buffer. Columns are taken in blocks of sixteen.
 struct Scratch {
     int64_t blocks, key_width, value_width;
@@ -117,6 +126,11 @@ class Attention {
     }
 
   private:
+    // Queries that share the load of a key or a value, as far as there are registers for their
+    // sums. Each number has code of its own, which for any head size is slow to compile.
+    static constexpr int kKeyQueries = Chunks ? std::max(1, kValueSums / 2) : 1;
+    static constexpr int kValueQueries = std::min(Chunks ? 4 : 2, kValueSums);
+
     // One head in each cell of a block, and as many rows of the next block to fetch meanwhile.
     struct Rows {
         const char* const* cells;
@@ -166,9 +180,13 @@ class Attention {
         float* padded = scratch_.queries + q * scratch_.key_width;
         std::memset(padded, 0, scratch_.key_width * sizeof(float));
         std::memcpy(padded, task_.queries[q].values, task_.keys.head_size * sizeof(float));
+        // A token's heads mostly share its mask.
+        int alike = 0;
+        while (task_.queries[alike].mask != task_.queries[q].mask) ++alike;
         for (int64_t block = 0; block < scratch_.blocks; ++block) {
-            seen(q, block) =
-                greater(mask(q, block), splat(kMinusInfinity)) & columns_with_cells(block);
+            seen(q, block) = alike < q ? seen(alike, block)
+                                       : greater(mask(q, block), splat(kMinusInfinity)) &
+                                             columns_with_cells(block);
         }
         for (int64_t i = 0; i < scratch_.value_width; ++i) {
             scratch_.sums[q * scratch_.value_width + i] = kGridAnchor;
@@ -223,39 +241,63 @@ class Attention {
         return wanted;
     }
 
+    // Divides the queries that see any of a block into groups that see the same columns of it.
+    template <int Most, class Visit>
+    ALWAYS_INLINE void each_group(int first, int last, int64_t block, Visit visit) const {
+        for (int q = first, count; q < last; q += count) {
+            const int most = std::min(Most, last - q);
+            for (count = 1; count < most && seen(q + count, block) == seen(q, block);) ++count;
+            if (!seen(q, block)) continue;
+            with_count<Most>(count, [&](auto size) ALWAYS_INLINE { visit(q, size); });
+        }
+    }
+
+    // A few queries read the cache itself, so that memory is busy while they compute. For more, it
+    // pays to convert the block once.
     ALWAYS_INLINE void score_block(int first, int last, int64_t block, uint32_t, Rows rows) {
+        const auto score_all = [&](auto key_at) ALWAYS_INLINE {
+            each_group<kKeyQueries>(first, last, block, [&](int q, auto size) ALWAYS_INLINE {
+                score<size>(q, block, key_at);
+            });
+        };
         const auto cached = [&](int64_t lane, int64_t chunk)
                                 ALWAYS_INLINE { return load(task_.keys, rows, lane, chunk); };
-        if (last - first == 1) return score(first, block, cached);
+        if (last - first <= kKeyQueries) return score_all(cached);
         const auto staged = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
             return scratch_.keys + (lane * key_chunks() + chunk) * kLanes;
         };
         for (int lane = 0; lane < kLanes; ++lane) {
             for (int c = 0; c < key_chunks(); ++c) store(staged(lane, c), cached(lane, c));
         }
-        for (int q = first; q < last; ++q) {
-            if (!seen(q, block)) continue;
-            score(q, block, [&](int64_t lane, int64_t c) ALWAYS_INLINE {
-                return load_floats(staged(lane, c));
-            });
-        }
+        score_all([&](int64_t lane, int64_t c)
+                      ALWAYS_INLINE { return load_floats(staged(lane, c)); });
     }
 
-    template <class KeyAt>
-    ALWAYS_INLINE void score(int q, int64_t block, KeyAt key_at) {
-        const float* query = scratch_.queries + q * scratch_.key_width;
-        Floats quarters[4];
+    template <int Queries, class KeyAt>
+    ALWAYS_INLINE void score(int first, int64_t block, KeyAt key_at) {
+        const float* queries = scratch_.queries + first * key_chunks() * kLanes;
+        Floats quarters[Queries][4];
         unroll<4>([&](int j) ALWAYS_INLINE {
-            Floats dots[4] = {splat(0.0f), splat(0.0f), splat(0.0f), splat(0.0f)};
+            Floats dots[Queries][4];
+            unroll<Queries * 4>([&](int i) ALWAYS_INLINE { dots[i / 4][i % 4] = splat(0.0f); });
             for (int c = 0; c < key_chunks(); ++c) {
-                const Floats part = load_floats(query + c * kLanes);
                 unroll<4>([&](int i) ALWAYS_INLINE {
-                    dots[i] = fma(key_at(4 * i + j, c), part, dots[i]);
+                    const Floats key = key_at(4 * i + j, c);
+                    unroll<Queries>([&](int q) ALWAYS_INLINE {
+                        const Floats part = load_floats(queries + (q * key_chunks() + c) * kLanes);
+                        dots[q][i] = fma(key, part, dots[q][i]);
+                    });
                 });
             }
-            quarters[j] = fold_vectors(dots);
+            unroll<Queries>([&](int q) ALWAYS_INLINE { quarters[q][j] = fold_vectors(dots[q]); });
         });
-        Floats result = mul(fold_quarters(quarters), splat(task_.scale));
+        unroll<Queries>([&](int q) ALWAYS_INLINE {
+            store_scores(first + q, block, fold_quarters(quarters[q]));
+        });
+    }
+
+    ALWAYS_INLINE void store_scores(int q, int64_t block, Floats dots) {
+        Floats result = mul(dots, splat(task_.scale));
         if (task_.soft_cap != 0) {
             result = mul(tanh(mul(result, splat(1 / task_.soft_cap))), splat(task_.soft_cap));
         }
@@ -263,7 +305,7 @@ class Attention {
         store(scores(q, block), select(seen(q, block), result, splat(kMinusInfinity)));
     }
 
-    // Turns scores into whole-numbered weights, and forgets the columns whose weight is zero.
+    // Turns scores into whole-numbered weights.
     void weigh(int q) {
         const Floats sink = splat(task_.queries[q].sink);
         Floats highest = sink;
@@ -278,8 +320,7 @@ class Attention {
         for (int64_t block = 0; block < scratch_.blocks; ++block) {
             if (!seen(q, block)) continue;
             const Floats weights = weights_of(load_floats(scores(q, block)));
-            store(scores(q, block), weights);
-            seen(q, block) = greater(weights, splat(0.0f));
+            store(scores(q, block), max(splat(kNoWeight), weights));
             totals = add(totals, to_doubles(weights));
         }
         double lanes[kLanes], total = 0;
@@ -289,37 +330,27 @@ class Attention {
     }
 
     ALWAYS_INLINE void add_block(int first, int last, int64_t block, uint32_t wanted, Rows rows) {
+        const auto add_all = [&](auto value_at) ALWAYS_INLINE {
+            each_group<kValueQueries>(first, last, block, [&](int q, auto size) ALWAYS_INLINE {
+                add_values<size>(q, block, value_at);
+            });
+        };
         const auto cached = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
             return to_doubles(load(task_.values, rows, lane, chunk));
         };
-        if (last - first == 1) return add_values<1>(first, block, cached);
+        if (last - first <= kValueQueries) return add_all(cached);
         const auto staged = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
             return scratch_.values + (lane * value_chunks() + chunk) * kLanes;
         };
         each_bit(wanted, [&](int64_t lane) ALWAYS_INLINE {
             for (int c = 0; c < value_chunks(); ++c) store(staged(lane, c), cached(lane, c));
         });
-        const auto restored = [&](int64_t lane, int64_t c)
-                                  ALWAYS_INLINE { return load_doubles(staged(lane, c)); };
-        for (int q = first; q < last;) {
-            int alike = 1;
-            while (alike < kValueQueries && q + alike < last &&
-                   seen(q + alike, block) == seen(q, block)) {
-                ++alike;
-            }
-            if (alike == kValueQueries) {
-                add_values<kValueQueries>(q, block, restored);
-                q += kValueQueries;
-            } else {
-                add_values<1>(q++, block, restored);
-            }
-        }
+        add_all([&](int64_t lane, int64_t c)
+                    ALWAYS_INLINE { return load_doubles(staged(lane, c)); });
     }
 
-    // For queries from `q` on, which have to see the same columns.
     template <int Queries, class ValueAt>
     ALWAYS_INLINE void add_values(int64_t q, int64_t block, ValueAt value_at) {
-        if (!seen(q, block)) return;
         double weights[Queries][kLanes];
         unroll<Queries>([&](int i) ALWAYS_INLINE {
             store(weights[i], set_lowest_bit(mul(to_doubles(load_floats(scores(q + i, block))),

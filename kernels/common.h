@@ -24,14 +24,15 @@ inline Floats abs(Floats x) { return as_floats(bit_and(as_ints(x), splat(0x7ffff
 inline Floats negate(Floats x) { return mul(x, splat(-1.0f)); }
 
 inline void store_first(float* target, Floats x, int count) {
-    if (count == kLanes) return store(target, x);
+    if (count >= kLanes) return store(target, x);
     float lanes[kLanes];
     store(lanes, x);
     std::memcpy(target, lanes, count * sizeof(float));
 }
 
 // Into the second-level cache, which has room for far more lines in flight than the first.
-inline void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+// Unless it is inlined at once, GCC finds that it has no effect, and drops the calls.
+ALWAYS_INLINE inline void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
 
 }  // namespace
 }  // namespace paceline

@@ -34,6 +34,7 @@ struct Token {
 struct Sweep {
     int64_t matrix;
     int first_tile, tiles;
+    int panels;  // that a tile takes at a time
 };
 
 struct TileTokens {
@@ -69,7 +70,7 @@ struct Plan {
         if (experts) std::ranges::stable_sort(tokens, {}, &Token::matrix);
     }
 
-    void divide(int64_t sweep_tokens, int tile_tokens, size_t panel_bytes) {
+    void divide(int64_t sweep_tokens, const Variant& variant, size_t panel_bytes) {
         outputs.clear();
         tile_of.clear();
         tiles.clear();
@@ -80,13 +81,15 @@ struct Plan {
             while (end < count && end - first < sweep_tokens && tokens[end].matrix == matrix) {
                 outputs.push_back(tokens[end++].output);
             }
-            const int size = end - first, parts = (size - 1) / tile_tokens + 1;
-            sweeps.push_back({matrix, static_cast<int>(tiles.size()), parts});
+            const int size = end - first, parts = (size - 1) / variant.tile_tokens + 1;
+            const int panels = size / parts >= variant.pairing_tokens ? 2 : 1;
+            const size_t bytes = panels * panel_bytes;
+            sweeps.push_back({matrix, static_cast<int>(tiles.size()), parts, panels});
             for (int part = 0; part < parts; ++part) {
                 const int begin = size * part / parts, length = size * (part + 1) / parts - begin;
-                // Several tiles take turns to fetch the next panel, so memory is busy during each.
+                // Several tiles take turns to fetch the next panels, so memory is busy during each.
                 const size_t offset =
-                    parts == 1 ? prefetch_bytes() : panel_bytes + panel_bytes * part / parts;
+                    parts * panels == 1 ? prefetch_bytes() : bytes + bytes * part / parts;
                 tile_of.insert(tile_of.end(), length, tiles.size());
                 tiles.push_back({first + begin, length, offset, (kCacheLine - 1u) / parts + 1});
             }
@@ -111,7 +114,7 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     thread_local Plan thread_plan;
     Plan& plan = thread_plan;
     plan.list_tokens(node);
-    plan.divide(sweep_tiles * variant.tile_tokens, variant.tile_tokens, panels.panel_bytes);
+    plan.divide(sweep_tiles * variant.tile_tokens, variant, panels.panel_bytes);
 
     const int64_t unpacked = panels.packed() ? 0 : panels.count;
     team.prepare.share_and_wait(worker, unpacked + plan.tokens.size(), [&](int64_t item) {
@@ -124,7 +127,9 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
                         tile.count * kernel.activation_bytes);
     });
 
-    const int64_t item_panels = std::max<size_t>(1, kItemBytes / panels.panel_bytes);
+    const int widest = std::ranges::max(plan.sweeps, {}, &Sweep::panels).panels;
+    const int64_t item_panels =
+        widest * std::max<size_t>(1, kItemBytes / panels.panel_bytes / widest);
     const uint32_t sweep_items = (panels.per_matrix - 1) / item_panels + 1;
     const size_t item_bytes = item_panels * panels.panel_bytes;
     // A full tile is limited by arithmetic, and gains nothing from faster memory.
@@ -134,7 +139,9 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     team.compute.share(worker, plan.sweeps.size() * sweep_items, [&](uint32_t item) {
         const Sweep& sweep = plan.sweeps[item / sweep_items];
         const int64_t first = item % sweep_items * item_panels;
-        for (int64_t i = first; i < std::min(first + item_panels, panels.per_matrix); ++i) {
+        const int64_t end = std::min(first + item_panels, panels.per_matrix);
+        for (int64_t i = first; i < end; i += sweep.panels) {
+            const int rows = std::min<int64_t>(sweep.panels * kLanes, node.ne[0] - i * kLanes);
             const char* panel = panels.panel(sweep.matrix * panels.per_matrix + i);
             const size_t done = (i - first) * panels.panel_bytes;
             const Prefetch next_item{panel - done + item_bytes + done / kStreams,
@@ -147,7 +154,7 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
                     .activations = activations + tile.first * token_bytes,
                     .outputs = &plan.outputs[tile.first],
                     .first_row = i * kLanes,
-                    .rows = static_cast<int>(std::min<int64_t>(kLanes, node.ne[0] - i * kLanes)),
+                    .rows = rows,
                     .prefetch = fetches_items && sweep.tiles == 1
                                     ? next_item
                                     : Prefetch{panel + tile.prefetch_offset, tile.prefetch_pace, 0},

@@ -12,6 +12,7 @@ namespace paceline {
 
 extern const Variant VARIANT = {
     .tile_tokens = kTileTokens,
+    .pairing_tokens = kPairingTokens,
     .product = [](ggml::Type type) { return find_product(Formats{}, type); },
     .attention_scratch = [](const AttentionTask& task) { return Scratch(task, nullptr).bytes; },
     .attend = attend,

@@ -19,7 +19,7 @@ struct Prefetch {
     size_t stream_gap;  // between the runs' starts, or zero to make them one
 };
 
-// One panel against a few tokens.
+// One panel against a few tokens, or two adjacent ones against `pairing_tokens` or more.
 struct Tile {
     const char* panel;
     int64_t blocks;
@@ -66,7 +66,7 @@ struct AttentionTask {
 };
 
 struct Variant {
-    int tile_tokens;
+    int tile_tokens, pairing_tokens;
     const ProductKernel* (*product)(ggml::Type type);
     size_t (*attention_scratch)(const AttentionTask& task);
     void (*attend)(const AttentionTask& task, char* scratch);

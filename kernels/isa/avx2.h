@@ -7,6 +7,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 4;
+constexpr int kPairingTokens = kTileTokens + 1;
 constexpr int kValueSums = 2;
 constexpr bool kSignedCodes = false;
 

@@ -115,6 +115,7 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
 #ifdef PACELINE_VNNI
 
 constexpr bool kNarrowSums = false;
+constexpr int kPairingTokens = kTileTokens + 1;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return _mm512_dpbusd_epi32(partial, codes, quad);
@@ -137,6 +138,8 @@ inline Ints spread_byte(Ints x) {
 #else
 
 constexpr bool kNarrowSums = true;
+// A broadcast is an instruction of its own here, so it pays to share it between two panels.
+constexpr int kPairingTokens = 4;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return _mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, quad));

@@ -10,6 +10,8 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 2;
+// From how many tokens on a tile takes two panels: here, never.
+constexpr int kPairingTokens = kTileTokens + 1;
 constexpr int kValueSums = 1;  // Doubles that attention keeps in registers at a time
 
 // Whether `dot_bytes` adds up in the two 16-bit halves of a lane, which soon fill up, or in all of

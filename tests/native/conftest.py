@@ -47,7 +47,8 @@ VECTOR_SETS = [
 ]
 
 
-@pytest.fixture(params=VECTOR_SETS)
+# The first test that needs the emulated kernels waits for their build.
+@pytest.fixture(params=[pytest.param(x, marks=pytest.mark.timeout(1800)) for x in VECTOR_SETS])
 def vector_kernels(request):
     """A library and an instruction set in it: the real one if this CPU has it."""
     is_native = request.param in kernel_library().instruction_sets
