@@ -37,6 +37,7 @@ from paceline.toolbox.text import decode_text
 
 LONG_PROMPT = 1500  # characters, from which on the peer uses its setting for long prompts
 DEEP_CONTEXT = 17_000  # characters: about 4,000 tokens
+PAIRS = 9  # on shared cores, one pair's ratio can be off by a fifth
 
 Row = tuple[str, str, str, float]
 """What was measured, our figure, the other figure, and their ratio."""
@@ -197,18 +198,18 @@ class Race:
 
         for title, (options, width, temperature) in cases.items():
             # Each is new to the drafters, which would remember an answer.
-            prompts = [f"Tell me about the year {1500 + 19 * i}." for i in range(3 * width)]
+            prompts = [f"Tell me about the year {1500 + 7 * i}." for i in range(PAIRS * width)]
             groups = [prompts[i : i + width] for i in range(0, len(prompts), width)]
             settings = {"max_tokens": 64 if width == 1 else 32, "temperature": temperature}
             heats = self._journal.heats(title, partial(enter, options), groups, **settings)
             rows = [row(f"Against plain: {title}", [heat], "default", "plain") for heat in heats]
-            yield sorted(rows, key=lambda each: each[-1])[1]
+            yield sorted(rows, key=lambda each: each[-1])[PAIRS // 2]
 
     def start(self) -> Iterator[Row]:
         setting = f"{self._best.short.plain} --spec-type draft-simple -md DRAFT"
         pairs = [
             self._journal.remember(f"start: {i + 1}", lambda: [start_ours(), start_peer(setting)])
-            for i in range(3)
+            for i in range(PAIRS)
         ]
         for index, title in enumerate(["Seconds to the first token", "Peak memory, MiB"]):
             mine, theirs = (
