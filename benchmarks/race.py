@@ -8,6 +8,7 @@ resumes when run again; delete the journal to start afresh.
 
 import argparse
 import hashlib
+import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -37,6 +38,7 @@ from paceline.toolbox.text import decode_text
 
 LONG_PROMPT = 1500  # characters, from which on the peer uses its setting for long prompts
 DEEP_CONTEXT = 17_000  # characters: about 4,000 tokens
+OPENING = 200  # characters of a prompt: enough to ask something, and quick to read
 PAIRS = 9  # on shared cores, one pair's ratio can be off by a fifth
 
 Row = tuple[str, str, str, float]
@@ -81,6 +83,8 @@ class Race:
         long_prompt = min(others, key=lambda prompt: abs(len(prompt) - LONG_PROMPT))
         self._best = Sweep(prompts[::sixth][:6], long_prompt, journal, readings)
         self._deep = "\n\n".join(sorted(prompts, key=len, reverse=True))[:DEEP_CONTEXT]
+        # Prompts of one pattern would have like answers, which the drafters remember.
+        self._varied = [each[:OPENING] for each in random.Random(0).sample(prompts, len(prompts))]
 
     def _decode(
         self,
@@ -197,13 +201,12 @@ class Race:
             return {"plain": asking(default, spec_n_max=0), "default": default}
 
         for title, (options, width, temperature) in cases.items():
-            # Each is new to the drafters, which would remember an answer.
-            prompts = [f"Tell me about the year {1500 + 7 * i}." for i in range(PAIRS * width)]
-            groups = [prompts[i : i + width] for i in range(0, len(prompts), width)]
+            pairs = min(PAIRS, len(self._varied) // width)
+            groups = [self._varied[i * width : (i + 1) * width] for i in range(pairs)]
             settings = {"max_tokens": 64 if width == 1 else 32, "temperature": temperature}
             heats = self._journal.heats(title, partial(enter, options), groups, **settings)
             rows = [row(f"Against plain: {title}", [heat], "default", "plain") for heat in heats]
-            yield sorted(rows, key=lambda each: each[-1])[PAIRS // 2]
+            yield sorted(rows, key=lambda each: each[-1])[(pairs - 1) // 2]
 
     def start(self) -> Iterator[Row]:
         setting = f"{self._best.short.plain} --spec-type draft-simple -md DRAFT"
