@@ -39,7 +39,7 @@ from paceline.toolbox.text import decode_text
 LONG_PROMPT = 1500  # characters, from which on the peer uses its setting for long prompts
 DEEP_CONTEXT = 17_000  # characters: about 4,000 tokens
 OPENING = 200  # characters of a prompt: enough to ask something, and quick to read
-PAIRS = 9  # on shared cores, one pair's ratio can be off by a fifth
+PAIRS = 9  # on shared cores, one pair's ratio can be off by a quarter
 
 Row = tuple[str, str, str, float]
 """What was measured, our figure, the other figure, and their ratio."""
@@ -128,10 +128,11 @@ class Race:
         return self._decode("", self._reported, rivals, max_tokens=256, temperature=0)
 
     def _variation(self, label: str, quant: str, temperature: float) -> Iterator[Row]:
-        """Whether the peer's drafts pay changes with the type and the temperature, so both run."""
+        """Whether the peer's drafts pay changes with the type and the temperature, so all run."""
         short, long = self._best.short, self._best.long
         sampling = " --spec-draft-sampling probabilistic" if temperature else ""
         rivals = {
+            "peer": (short.overall, long.overall),
             "plain peer": (short.plain, long.plain),
             "drafting peer": (short.drafting + sampling, long.drafting + sampling),
         }
@@ -172,12 +173,13 @@ class Race:
         return self._journal.heats(title, enter, groups, max_tokens=tokens, temperature=0)
 
     def reading(self) -> Iterator[Row]:
-        heats = self._against("reading", ATTENTION, [[self._by_length[-1]]], 1)
+        heats = self._against("reading", ATTENTION, singly(self._by_length[:-4:-1]), 1)
         yield row("Prompt reading", heats, "ours", *ATTENTION, kind="prompt")
 
     def concurrent(self) -> Iterator[Row]:
         settings = [*ATTENTION, self._best.short.overall]
-        heats = self._against("concurrent", settings, [self._by_length[:8:2]], 96)
+        groups = [self._by_length[:8:2], self._by_length[1:8:2]]
+        heats = self._against("concurrent", settings, groups, 96)
         yield row("Four concurrent requests, total", heats, "ours", *settings, kind="total")
 
     def long(self) -> Iterator[Row]:
