@@ -20,12 +20,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    """Give each worker cores of its own: threads that share one spin while waiting for another."""
-    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+def take_own_cores():
+    """Threads that share a core spin while waiting for another. OpenMP counts its cores as it is
+    loaded, which another conftest may do before any hook is called."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
-        index = int(worker["workerid"].removeprefix("gw"))
-        os.sched_setaffinity(0, cores[index :: worker["workercount"]] or cores)
+        index, count = int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[index::count] or cores)
+
+
+take_own_cores()
 
 
 @pytest.fixture(scope="session", autouse=True)
