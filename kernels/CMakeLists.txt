@@ -20,7 +20,8 @@ if(PACELINE_SIMDE)
 endif()
 
 # What runs without ggml, and so also in tests/native/exercise.
-add_library(compute STATIC attention.cpp dispatch.cpp pack.cpp panels.cpp product.cpp)
+add_library(compute STATIC attention.cpp dispatch.cpp draw.cpp pack.cpp panels.cpp product.cpp
+                           scans.cpp)
 target_include_directories(compute PUBLIC .)
 
 # variant.cpp is compiled once for each instruction set.

@@ -1,5 +1,9 @@
 // The C interface that paceline/native/kernels.py calls.
+#include <algorithm>
+
+#include "draw.h"
 #include "hook.h"
+#include "scans.h"
 
 using namespace paceline;
 
@@ -42,6 +46,20 @@ EXPORT int32_t paceline_tokenize(Tokenize tokenize, const void* vocabulary, cons
     } catch (...) {
         return INT32_MIN;
     }
+}
+
+EXPORT int32_t paceline_draw(Draw* draw, const float* logits, size_t size, uint64_t position) {
+    return draw->choose({logits, size}, position);
+}
+EXPORT void paceline_find_repetition(Repetition* found, const int32_t* text, size_t size,
+                                     int longest) {
+    *found = find_repetition({text, size}, longest);
+}
+EXPORT size_t paceline_count_below(const int32_t* tokens, size_t size, int32_t limit) {
+    return std::count_if(tokens, tokens + size, [limit](int32_t token) { return token < limit; });
+}
+EXPORT size_t paceline_shared_length(const int32_t* first, const int32_t* second, size_t size) {
+    return std::mismatch(first, first + size, second).first - first;
 }
 
 EXPORT int32_t paceline_read_memory(const Variant* variant, const char* data, size_t bytes,

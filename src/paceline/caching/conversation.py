@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline.native.arrays import State, Tokens
 from paceline.native.cells import text_end
+from paceline.native.scans import shared_length
 
 # A template may end a prompt with a few tokens that it leaves out of the next, such as <think>.
 _LOOSE_END = 4
@@ -15,9 +16,7 @@ _LOOSE_END = 4
 
 def common_prefix(first: Tokens, second: Tokens) -> int:
     """The length of a beginning that both have, and at which either can be cut."""
-    length = min(len(first), len(second))
-    differences = (first[:length] != second[:length]).nonzero()[0]
-    return text_end(first, int(differences[0]) if len(differences) else length)
+    return text_end(first, shared_length(first, second))
 
 
 @dataclass(eq=False, kw_only=True)

@@ -22,11 +22,11 @@ class Drafters(Protocol):
 
 def shared_cells(slots: Sequence[Slot]) -> int:
     """By how much their lengths overstate the cells that they take."""
-    return sum(
-        max((slot.shares.get(earlier, 0) for earlier in slots[:index]), default=0)
-        for index, slot in enumerate(slots)
-        if slot.shares
-    )
+    shared = 0
+    for index, slot in enumerate(slots):
+        if slot.shares:
+            shared += max((slot.shares.get(earlier, 0) for earlier in slots[:index]), default=0)
+    return shared
 
 
 class SlotPool:
@@ -51,9 +51,12 @@ class SlotPool:
 
     @property
     def empty_cells(self) -> int:
-        waiting = sum(move.length for slot in self.all for move in slot.moves)
-        held = sum(len(slot.tokens) for slot in self.all) - shared_cells(self.all)
-        return self._context.cells - held - waiting
+        taken = -shared_cells(self.all)
+        for slot in self.all:
+            taken += len(slot.tokens)
+            for move in slot.moves:
+                taken += move.length
+        return self._context.cells - taken
 
     def is_available(self, sequence: int | None) -> bool:
         """That slot, or any."""

@@ -6,12 +6,10 @@ decides whether to read a prompt into a draft model, whether to ask it, and what
 it earns more than it costs.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from operator import itemgetter
 
-import numpy as np
-
-from paceline.drafting.calibration import grade
 from paceline.drafting.chain import Chain
 from paceline.drafting.controller import Controller
 from paceline.drafting.costs import PassCosts
@@ -54,7 +52,7 @@ class AdaptiveController(Controller):
         # Of the current step:
         self._requests = 0
         self._plain_seconds = self._rate = self._drafting_seconds = self._deciding_seconds = 0.0
-        self._extra_cost = np.zeros(1)  # in tokens, by the number of guesses checked
+        self._extra_cost = [0.0]  # in tokens, by the number of guesses checked
 
     def begin(self, chains: Sequence[Chain], required: int, room: int) -> bool:
         if self._pace.is_resting:
@@ -73,10 +71,10 @@ class AdaptiveController(Controller):
         bold = max(self._boldest * 2 + 2, fewest)
         most = min(room, sum(chain.limit for chain in chains), bold)
         seconds = curve.seconds(len(chains), required + most)
-        self._plain_seconds = float(seconds[0])
+        self._plain_seconds = seconds[0]
         self._rate = self._pace.speedup * len(chains) / self._plain_seconds
         seconds = seconds[required - len(chains) :]
-        self._extra_cost = self._rate * (seconds - seconds[0])
+        self._extra_cost = [self._rate * (each - seconds[0]) for each in seconds]
         for record in self._records.values():
             record.probing_credit += _PROBING_SHARE * self._plain_seconds
             record.is_probing = False
@@ -87,9 +85,7 @@ class AdaptiveController(Controller):
         last = len(self._extra_cost) - 1
         start = min(position * self._requests, last - 1)
         end = min(start + 2 * self._requests, last)
-        return self._with_risk(
-            float(self._extra_cost[end] - self._extra_cost[start]) / (end - start)
-        )
+        return self._with_risk((self._extra_cost[end] - self._extra_cost[start]) / (end - start))
 
     def _with_risk(self, price: float) -> float:
         """The chance at which a guess breaks even, if a miss costs a token's replay as well."""
@@ -117,7 +113,7 @@ class AdaptiveController(Controller):
         curve = self._costs.at(len(request.tokens))
         assert curve
         seconds = curve.seconds(self._requests, 2 * self._requests, exploring=False)
-        price = self._rate * float(seconds[-1] - seconds[0]) / self._requests
+        price = self._rate * (seconds[-1] - seconds[0]) / self._requests
         asking = self._rate * record.call_seconds(self._requests) / self._requests
         return record.profit(self._with_risk(price), asking)
 
@@ -129,18 +125,20 @@ class AdaptiveController(Controller):
 
     def select(self, source: str, chains: list[Chain]) -> list[Chain]:
         record = self._records[source]
-        if self._rate * record.call_seconds(1) < _NEGLIGIBLE * self._requests:
+        asking = self._rate * record.call_seconds(1)
+        record.is_free = asking < _NEGLIGIBLE * self._requests
+        if record.is_free:
             return chains
         position = len(chains[0].links)
         if position and source in self._blocks:
             return [chain for chain in chains if chain in record.blocks]
-        price = self._price(position)
-        gains = {c: record.gain(c.reach, c.ballots[-1].probability, price) for c in chains}
-        joining = self._rate * record.call_seconds(1) * BATCHED_SHARE
-        chosen = [chain for chain in chains if gains[chain] > joining]
-        if chosen and sum(map(gains.__getitem__, chosen)) > self._rate * record.call_seconds(
-            len(chosen)
-        ):
+        price, chosen, gains = self._price(position), [], 0.0
+        for chain in chains:
+            gain = record.gain(chain.reach, chain.ballots[-1].probability, price)
+            if gain > asking * BATCHED_SHARE:
+                chosen.append(chain)
+                gains += gain
+        if chosen and gains > asking * batch_factor(len(chosen)):
             return chosen
         if position == 0 and record.probing_credit > record.call_seconds(len(chains)):
             record.is_probing = True
@@ -161,6 +159,8 @@ class AdaptiveController(Controller):
         if source in self._blocks:
             record.blocks = dict.fromkeys(chains, 0.0)
         record.call.record(seconds / batch_factor(len(chains)))
+        if record.is_free:
+            return
         if record.is_probing:
             record.probing_credit -= seconds
             record.is_probing = False
@@ -168,7 +168,7 @@ class AdaptiveController(Controller):
             # Credit must not pile up while the drafter pays, or it would outlast that by far.
             record.probing_credit = min(record.probing_credit, 2 * seconds)
         for chain, probability in zip(chains, before, strict=True):
-            record.effects[grade(probability)].append((probability, chain.ballots[-1].probability))
+            record.record_effect(probability, chain.ballots[-1].probability)
 
     def continues(self, chain: Chain) -> bool:
         length = len(chain.links)
@@ -182,15 +182,19 @@ class AdaptiveController(Controller):
             return
         # Reach falls along a chain, so the best guesses of all are prefixes of their chains.
         guesses = [(link.reach, chain) for chain in chains for link in chain.links]
-        guesses.sort(key=lambda guess: -guess[0])
-        earnings = np.cumsum([0.0] + [reach for reach, _ in guesses[: len(self._extra_cost) - 1]])
-        best = int((earnings - self._extra_cost[: len(earnings)]).argmax())
-        kept = Counter(chain for _, chain in guesses[:best])
+        guesses.sort(key=itemgetter(0), reverse=True)
+        profit = earned = 0.0
+        best = 0
+        for count, (reach, _) in enumerate(guesses[: len(self._extra_cost) - 1], start=1):
+            earned += reach
+            if earned - self._extra_cost[count] > profit:
+                profit, best = earned - self._extra_cost[count], count
+        kept = [chain for _, chain in guesses[:best]]
         for chain in chains:
-            chain.cut(kept[chain])
+            chain.cut(kept.count(chain))
 
     def _prune_alike(self, chains: Sequence[Chain]) -> None:
-        costs = self._extra_cost[:: len(chains)].tolist()
+        costs = self._extra_cost[:: len(chains)]
         profits, earned = [0.0], 0.0
         for position in range(min(len(costs) - 1, *(len(chain.links) for chain in chains))):
             for chain in chains:

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from paceline.drafting.protocol import Guess
-
 _PRIOR_TRIALS = 4
 _MEMORY = 0.985  # about the last 70 trials of a kind count
 _CERTAIN = 0.99
@@ -48,8 +46,7 @@ class Ballot:
         self.probability = 0.0
         """That `token` is right, given that the draft before it is."""
 
-    def add(self, source: str, guess: Guess) -> None:
-        token, confidence = guess
+    def add(self, source: str, token: int, confidence: float) -> None:
         self.votes[source] = token
         # Hits for each unit of confidence claimed: this exposes a useless drafter in a few steps.
         trust = self._claim((source, self._is_greedy), token, 1.0, weight=confidence)
@@ -69,6 +66,11 @@ class Ballot:
                 (self._claim((*meeting, "wins"), token, own * (1 - held) / either), token),
                 (self._claim((*meeting, "loses"), leader, held * (1 - own) / either), leader),
             )
+
+    @property
+    def backers(self) -> tuple[str, ...]:
+        """The drafters that guessed `token`."""
+        return tuple([name for name, token in self.votes.items() if token == self.token])
 
     def settle(self, actual: int) -> None:
         """Learn from the token that the target chose here, whether or not a guess was checked."""

@@ -1,6 +1,5 @@
 """One request's draft during one step."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +17,7 @@ class Bounds(NamedTuple):
     p_min: float
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(NamedTuple):
     token: int
     reach: float
     """The probability that this guess and all before it are right."""
@@ -35,7 +33,8 @@ class Chain:
         """The known tokens that lead its pass: more than one after a replay's rollback."""
         self.ready: set[str] = set()
         """The drafters that can be asked about it."""
-        self.tokens = request.tokens
+        self.tokens = self._buffer = request.tokens
+        self._known = len(self.tokens)
         self.links: list[Link] = []
         self.ballots: list[Ballot] = []
         """One for each position that drafters were asked about, pruned or not."""
@@ -54,16 +53,20 @@ class Chain:
         ballot = self.ballots[-1]
         if ballot.token is None:
             return False
-        sources = tuple(name for name, token in ballot.votes.items() if token == ballot.token)
-        self.links.append(Link(ballot.token, self.reach * ballot.probability, sources))
-        self.tokens = np.concatenate([self.tokens, [ballot.token]], dtype=np.int32)
+        if not self.links:
+            self._buffer = np.empty(self._known + self.limit, np.int32)
+            self._buffer[: self._known] = self.tokens
+        end = self._known + len(self.links)
+        self._buffer[end] = ballot.token
+        self.tokens = self._buffer[: end + 1]
+        self.links.append(Link(ballot.token, self.reach * ballot.probability, ballot.backers))
         return len(self.links) < self.limit
 
     def cut(self, length: int) -> None:
         """Keep this many guesses, or none if the request finds that too few."""
         length = min(length, len(self.links))
         del self.links[length if length >= self.bounds.n_min else 0 :]
-        self.tokens = self.tokens[: len(self.request.tokens) + len(self.links)]
+        self.tokens = self.tokens[: self._known + len(self.links)]
 
     def settle(self, generated: list[int]) -> None:
         for ballot, actual in zip(self.ballots, generated, strict=False):

@@ -2,9 +2,12 @@
 
 import copy
 import math
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Values: TypeAlias = NDArray[np.float64]
 
 # Pass sizes with an estimate of their own. Kernels work in tiles, so the curve has steps.
 _KNOTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 48, 64, 128, 512, 2**20])
@@ -21,6 +24,9 @@ _LEAST_SLOPE = 0.015  # of a one-token pass, for each further token; noise must 
 # Passes take turns to lean on the estimate, by so many standard deviations. So both longer and
 # shorter drafts than the favourite get tried, for as long as there is doubt about them.
 _LEANINGS = (1.5, -0.5, 0.0, -0.5)
+# After a pass numpy's code is cold, and learning from several samples costs little more than from
+# one. So they wait: at most this many, and at most this share of all so far.
+_MOST_WAITING, _WAITING_SHARE = 8, 0.2
 
 
 class PassCurve:
@@ -35,19 +41,29 @@ class PassCurve:
         self._covariance = _SHAPE_COVARIANCE + 0.3**2
         self._passes = 0
         self._was_slow = dict.fromkeys([tokens, *(size for size, _ in others)], True)
+        self._waiting: list[tuple[int, float]] = []
+        self._tables: dict[tuple[int, int], dict[float, list[float]]] = {}
         for sample in [(tokens, seconds), *others]:
             self.record(*sample)
 
     def record(self, tokens: int, seconds: float) -> None:
         self._passes += 1
+        self._waiting.append((tokens, seconds))
+        if len(self._waiting) >= min(_MOST_WAITING, _WAITING_SHARE * self._passes):
+            for sample in self._waiting:
+                self._learn(*sample)
+            self._waiting.clear()
+            self._tables.clear()
+
+    def _learn(self, tokens: int, seconds: float) -> None:
         self._covariance = (
             self._covariance * (1 - _FORGETTING) + _SHAPE_COVARIANCE * _FORGETTING + _DRIFT
         )
         above = max(1, int(_KNOTS.searchsorted(tokens)))
         share = math.log(tokens / _KNOTS[above - 1]) / math.log(_KNOTS[above] / _KNOTS[above - 1])
 
-        def between(values: NDArray[np.float64]) -> NDArray[np.float64]:
-            blend: NDArray[np.float64] = values[above - 1] * (1 - share) + values[above] * share
+        def between(values: _Values) -> _Values:
+            blend: _Values = values[above - 1] * (1 - share) + values[above] * share
             return blend
 
         coupling = between(self._covariance)
@@ -62,17 +78,26 @@ class PassCurve:
         self._mean = self._mean + coupling * (surprise / variance)
         self._covariance -= np.multiply.outer(coupling, coupling / variance)
 
-    def seconds(self, first: int, last: int, *, exploring: bool = True) -> NDArray[np.float64]:
+    def seconds(self, first: int, last: int, *, exploring: bool = True) -> list[float]:
         """The times of passes of `first` to `last` tokens, which always rise."""
+        if (first, last) not in self._tables:
+            self._tables[first, last] = self._table(first, last)
+        leaning = _LEANINGS[self._passes % len(_LEANINGS)] if exploring else 0
+        return self._tables[first, last][leaning]
+
+    def _table(self, first: int, last: int) -> dict[float, list[float]]:
+        """By leaning."""
         base = int(_KNOTS.searchsorted(first, side="right")) - 1
         covariance = self._covariance
         doubt = covariance.diagonal() - 2 * covariance[base] + covariance[base, base]
-        leaning = _LEANINGS[self._passes % len(_LEANINGS)] if exploring else 0
-        at_knots = np.exp(self._mean + leaning * np.sqrt(np.maximum(doubt, 0)))
-        sizes = np.arange(first, last + 1)
-        ramp = _LEAST_SLOPE * at_knots[0] * sizes
-        rising = np.maximum.accumulate(np.interp(sizes, _KNOTS, at_knots) - ramp)
-        return np.asarray(rising + ramp)
+        deviation, sizes = np.sqrt(np.maximum(doubt, 0)), np.arange(first, last + 1)
+        table = {}
+        for leaning in set(_LEANINGS):
+            at_knots = np.exp(self._mean + leaning * deviation)
+            ramp = _LEAST_SLOPE * at_knots[0] * sizes
+            rising = np.maximum.accumulate(np.interp(sizes, _KNOTS, at_knots) - ramp)
+            table[leaning] = (rising + ramp).tolist()
+        return table
 
 
 class PassCosts:

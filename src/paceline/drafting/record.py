@@ -1,6 +1,6 @@
 """What the adaptive controller has learnt of one drafter. Gains and prices are in tokens."""
 
-from collections import deque
+from array import array
 
 import numpy as np
 
@@ -13,6 +13,7 @@ TRIAL_SLICES = (2, 8, 32)  # tokens; a short slice is cheap to try, but overstat
 _CALL_IN_TOKENS_READ = 4  # what a call is taken to cost until it has been timed
 _GRADES = (0.0, 0.45, 0.8)  # a probability of each grade
 _RECENT_BLOCKS = 12
+_RECENT_EFFECTS = 48
 _OPENING_MEMORY = 0.97
 
 
@@ -23,6 +24,7 @@ class Record:
         self._trials = list(TRIAL_SLICES)
         self.probing_credit = 0.0  # seconds
         self.is_probing = False
+        self.is_free = False  # so cheap that it is always asked, whatever it adds
         # Of a drafter of blocks: what the guesses after a block's first add, on average; and the
         # chains that have a block in this step, with what those guesses have added so far.
         self.later_gain = 0.0
@@ -32,8 +34,8 @@ class Record:
         self.openings = np.array([2.0, 1.0, 0.5])
         # By the grade of a ballot's probability: what that was before and after asking it.
         hopes = [(0.5, 0.7, 0.9, 0.95), (0.4, 0.9) * 2, (0.6, 0.95) * 2]
-        self.effects = [
-            deque(((before, after) for after in afters), maxlen=48)
+        self._effects = [
+            (array("d", [before] * len(afters)), array("d", afters))
             for before, afters in zip(_GRADES, hopes, strict=True)
         ]
 
@@ -58,9 +60,18 @@ class Record:
     def gain(self, reach: float, probability: float, price: float) -> float:
         """What asking is expected to add to a ballot. A guess is checked only if it is worth its
         price, so even learning that one is bad has a value."""
-        effects = self.effects[grade(probability)]
-        gains = (gain_of(reach, before, after, price) for before, after in effects)
-        return sum(gains) / len(effects) + self.later_gain
+        befores, afters = self._effects[grade(probability)]
+        total = 0.0
+        for i in range(len(afters)):  # the sum of `gain_of`, without its calls
+            before, after = reach * befores[i], reach * afters[i]
+            total += (after if after > price else price) - (before if before > price else price)
+        return total / len(afters) + self.later_gain
+
+    def record_effect(self, before: float, after: float) -> None:
+        befores, afters = self._effects[grade(before)]
+        befores.append(before)
+        afters.append(after)
+        del befores[:-_RECENT_EFFECTS], afters[:-_RECENT_EFFECTS]
 
     def close_blocks(self) -> None:
         for gain in self.blocks.values():

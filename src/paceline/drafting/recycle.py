@@ -7,6 +7,7 @@ target scored them all the same.
 from collections.abc import Sequence
 
 from paceline.drafting.protocol import Draft, Drafter, DraftRequest, Guess, Verdict
+from paceline.native.draw import Draw
 
 _CONTEXTS = (2, 1)  # lengths, the more telling first
 _MOST_ENTRIES = 200_000
@@ -19,6 +20,7 @@ class Recycle(Drafter):
     def __init__(self) -> None:
         # For each context, a running majority vote: its favourite, and by how much that leads.
         self._favourites: dict[tuple[int, ...], tuple[int, int]] = {}
+        self._likeliest = Draw(top_k=1)
 
     def propose(self, drafts: Sequence[Draft]) -> list[Guess | None]:
         return [self._recall(draft.tokens[-_CONTEXTS[0] :].tolist()) for draft in drafts]
@@ -33,7 +35,8 @@ class Recycle(Drafter):
     def observe(self, request: DraftRequest, verdict: Verdict) -> None:
         if len(self._favourites) > _MOST_ENTRIES:
             self._favourites.clear()
-        best = verdict.logits.argmax(axis=1).tolist()
+        rows = verdict.logits
+        best = [self._likeliest.choose(rows[i]) for i in range(len(rows))]
         recent = verdict.tokens[-len(best) - _CONTEXTS[0] :].tolist()
         for end, token in enumerate(best, start=len(recent) - len(best) + 1):
             for length in _CONTEXTS:

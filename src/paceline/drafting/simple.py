@@ -43,17 +43,14 @@ class DraftModel(Drafter):
     def catch_up(self, request: DraftRequest, tokens: int) -> None:
         self._reader.catch_up(request.sequence, self._known(request), tokens)
 
-    def propose(self, drafts: Sequence[Draft]) -> list[Guess | None]:
-        readings = [
-            Reading(
-                each.sequence, self._text(each.sequence, tokens), len(tokens) - len(each.tokens)
-            )
-            for each, tokens in drafts
-        ]
-        return [
-            Guess(*draft.request.sampler.predict(self._as_target(logits[0]), draft.tokens))
-            for draft, logits in zip(drafts, self._reader.score(readings), strict=True)
-        ]
+    def propose(self, drafts: Sequence[Draft]) -> Sequence[Guess | None]:
+        readings, guesses = [], []
+        for request, tokens in drafts:
+            sequence, unsure = request.sequence, len(tokens) - len(request.tokens)
+            readings.append(Reading(sequence, self._text(sequence, tokens), unsure))
+        for (request, tokens), logits in zip(drafts, self._reader.score(readings), strict=True):
+            guesses.append(Guess(*request.sampler.predict(self._as_target(logits[0]), tokens)))
+        return guesses
 
     def release(self, request: DraftRequest) -> None:
         self._reader.release(request.sequence, self._known(request))

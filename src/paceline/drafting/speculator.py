@@ -20,7 +20,6 @@ from paceline.drafting.protocol import (
     Draft,
     Drafter,
     DraftRequest,
-    Guess,
     HiddenStates,
     Verdict,
 )
@@ -147,9 +146,12 @@ class Speculator:
                 self._controller.record_opening(name, chain)
         if not chains or not (chains := self._controller.select(name, chains)):
             return
-        before = [chain.ballots[-1].probability for chain in chains]
+        before, drafts = [], []
+        for chain in chains:
+            before.append(chain.ballots[-1].probability)
+            drafts.append(Draft(chain.request, chain.tokens))
         started = self._clock()
-        guesses = drafter.propose([Draft(chain.request, chain.tokens) for chain in chains])
+        guesses = drafter.propose(drafts)
         self._in_drafters += (seconds := self._clock() - started)
         for chain, guess in zip(chains, guesses, strict=True):
             if guess is None:
@@ -157,17 +159,17 @@ class Speculator:
             token, confidence = operator.index(guess[0]), min(float(guess[1]), 1.0)
             is_usable = 0 <= token < self._vocabulary_size and confidence >= chain.bounds.p_min
             if is_usable and chain.allows(token):
-                chain.ballots[-1].add(name, Guess(token, confidence))
+                chain.ballots[-1].add(name, token, confidence)
         self._controller.record_guesses(name, chains, before, seconds)
 
     def _for_each(self, action: Callable[..., None], *arguments: Any) -> None:
         """Call it with each drafter's name and itself. One that fails must not take the reply with
         it."""
-        for name, drafter in list(self._drafters.items()):
+        for name, drafter in self._drafters.items():
             try:
                 action(name, drafter, *arguments)
             except BaseException as error:
-                del self._drafters[name]
+                self._drafters = {n: d for n, d in self._drafters.items() if n != name}
                 logger.warning("The drafter %s failed, and is switched off: %r", name, error)
                 logger.debug("Its traceback:", exc_info=True)
 

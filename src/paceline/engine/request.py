@@ -76,7 +76,7 @@ class Request:
         is_limited = 0 <= max_tokens <= longest - len(prompt)
         self._end = len(text) + (max_tokens if is_limited else longest - len(prompt))
         self._at_end: StopReason = "limit" if is_limited else "context"
-        self._buffer = np.empty(min(self._end, ctx_size), np.int32)
+        self._use_buffer(np.empty(min(self._end, ctx_size), np.int32))
         self._buffer[: len(text)] = text
         self.encoder_input = encoder_input
         self.sampler = sampler
@@ -97,11 +97,13 @@ class Request:
         self._started: float | None = None
         self._first_token_at = self._last_token_at = 0.0
 
+    def _use_buffer(self, buffer: Tokens) -> None:
+        self._buffer, self._read_only = buffer, buffer.view()
+        self._read_only.flags.writeable = False
+
     @property
     def tokens(self) -> Tokens:
-        view = self._buffer[: self._length]
-        view.flags.writeable = False
-        return view
+        return self._read_only[: self._length]
 
     @property
     def context_tokens(self) -> Tokens:
@@ -231,7 +233,7 @@ class Request:
 
     def keep(self, token: int, logits: Logits) -> None:
         if self._length == len(self._buffer):
-            self._buffer = np.resize(self._buffer, 2 * self._length)
+            self._use_buffer(np.resize(self._buffer, 2 * self._length))
         self._buffer[self._length] = token
         self._length += 1
         self.stop_reason = self._output.add(token, logits) or (

@@ -10,6 +10,7 @@ import hashlib
 import numpy as np
 
 from paceline.native.arrays import Tokens
+from paceline.native.scans import count_below
 
 _HALF = 2**30
 
@@ -23,7 +24,7 @@ def media_ids(identity: bytes, cells: int, positions: int) -> Tokens:
 
 def position(ids: Tokens, length: int) -> int:
     """Of the cell that follows the first `length`, which must not end within a medium."""
-    return length - int(np.count_nonzero(ids[:length] < -_HALF))
+    return length - count_below(ids[:length], -_HALF)
 
 
 def text_end(ids: Tokens, length: int) -> int:

@@ -50,7 +50,8 @@ class Context:
         self.model = model
         if model.runs_one_sequence:
             options = options.model_copy(update={"parallel": 1, "kv_unified": False})
-        if model.scores_every_token:
+        self._scores_every_token = model.scores_every_token
+        if self._scores_every_token:
             outputs = options.step_tokens
         self.options = options
         params = context_params(options, cells, outputs, snapshots)
@@ -122,20 +123,22 @@ class Context:
 
     def decode(self, spans: Sequence[Span]) -> list[Logits]:
         """Run one pass. Each span gets an array [outputs, vocabulary], valid until the next."""
-        if not self.model.scores_every_token:
+        if not self._scores_every_token:
             return self._score(spans)
         whole = self._score([span._replace(outputs=len(span.tokens)) for span in spans])
         return [rows[len(rows) - span.outputs :] for rows, span in zip(whole, spans, strict=True)]
 
     def _score(self, spans: Sequence[Span]) -> list[Logits]:
-        counts = [span.outputs for span in spans]
-        assert sum(counts) <= self.pass_outputs
+        outputs = 0
+        for span in spans:
+            outputs += span.outputs
+        assert outputs <= self.pass_outputs
         self._decode(spans)
-        rows = self._rows() if any(counts) else self._logits
+        rows = self._rows() if outputs else self._logits
         logits, first = [], 0
-        for count in counts:
-            logits.append(rows[first : first + count])
-            first += count
+        for span in spans:
+            logits.append(rows[first : first + span.outputs])
+            first += span.outputs
         return logits
 
     def _decode(self, spans: Sequence[Span]) -> None:

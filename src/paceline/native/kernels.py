@@ -3,7 +3,7 @@
 import ctypes
 import importlib.resources
 import sys
-from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "read_memory": (c_int32, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_bytes": (c_int32, c_void_p, c_int64),
 }
+# These keep the GIL: handing it to a waiting thread would take longer than they do.
+_BRIEF_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "draw": (c_int32, c_void_p, c_void_p, c_size_t, c_uint64),
+    "find_repetition": (None, c_void_p, c_void_p, c_size_t, c_int),
+    "count_below": (c_size_t, c_void_p, c_size_t, c_int32),
+    "shared_length": (c_size_t, c_void_p, c_void_p, c_size_t),
+}
 
 
 class KernelLibrary:
@@ -39,6 +46,9 @@ class KernelLibrary:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.c, f"paceline_{name}")
             function.restype, function.argtypes = result, arguments
+        for name, signature in _BRIEF_SIGNATURES.items():
+            symbol = f"paceline_{name}"
+            setattr(self.c, symbol, ctypes.PYFUNCTYPE(*signature)((symbol, self.c)))
         mismatch = self.c.paceline_bind(_Lookup(lambda name: address_of(name.decode())))
         self.mismatch: str | None = mismatch and mismatch.decode()
         """Why the kernels cannot work with the libllama that is loaded, if they cannot."""

@@ -9,7 +9,7 @@ import llama_cpp
 
 from paceline.native.log import install_log
 
-__all__ = ["address_of", "bind", "compute_libraries", "llama"]
+__all__ = ["address_of", "bind", "bind_brief", "compute_libraries", "llama"]
 
 llama = llama_cpp
 # A lookup in libllama also searches the ggml libraries that it links.
@@ -22,6 +22,11 @@ def bind(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     function.restype = result
     function.argtypes = arguments
     return function
+
+
+def bind_brief(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """For one that takes less time than handing the GIL to a waiting thread would."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, _handle))
 
 
 def address_of(name: str) -> int:

@@ -1,17 +1,18 @@
 """What a context remembers of its sequences: attention's cells, and recurrent state."""
 
-from ctypes import c_int32, c_size_t, c_uint32, c_void_p
+from ctypes import c_bool, c_int32, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
 
 from paceline.errors import CacheError
 from paceline.native.arrays import State
-from paceline.native.library import bind, llama
+from paceline.native.library import bind, bind_brief, llama
 from paceline.native.log import CapturedLog
 
 MOST_SEQUENCES = 256
 
+_remove = bind_brief("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
 _transfer = (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32)
 _state_size = bind("llama_state_seq_get_size_ext", c_size_t, c_void_p, c_int32, c_uint32)
 _get_state = bind("llama_state_seq_get_data_ext", *_transfer)
@@ -29,7 +30,7 @@ class Memory:
 
     def remove(self, sequence: int, start: int = 0, end: int = -1) -> bool:
         """True does not mean that what is left is usable; see `caching.rollback`."""
-        return bool(llama.llama_memory_seq_rm(self._handle, sequence, start, end))
+        return bool(_remove(self._handle, sequence, start, end))
 
     def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
         """Let cells of a unified cache belong to `target` too."""

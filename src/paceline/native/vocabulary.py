@@ -3,6 +3,7 @@
 import ctypes
 import operator
 from collections.abc import Iterable
+from ctypes import c_bool, c_char, c_int32, c_void_p
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,13 @@ import numpy as np
 from paceline.errors import PromptError
 from paceline.native.arrays import Tokens
 from paceline.native.kernels import kernel_library
-from paceline.native.library import address_of, llama
+from paceline.native.library import address_of, bind_brief, llama
 
+_is_end = bind_brief("llama_vocab_is_eog", c_bool, c_void_p, c_int32)
+_to_piece = bind_brief(
+    "llama_token_to_piece", c_int32, c_void_p, c_int32, c_void_p, c_int32, c_int32, c_bool
+)
+_ShortPiece = c_char * 64
 _TOKENIZE = address_of("llama_tokenize")
 _TOKENIZE_FAILED = -(2**31)
 _HIDDEN = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -78,10 +84,9 @@ class Vocabulary:
         """A token's bytes. A control token has none, unless `special`."""
         if not self.has_text:
             return b""
-        length = -64
-        while length < 0:
+        buffer = _ShortPiece()
+        while (length := _to_piece(self._handle, token, buffer, len(buffer), 0, special)) < 0:
             buffer = ctypes.create_string_buffer(-length)
-            length = llama.llama_token_to_piece(self._handle, token, buffer, -length, 0, special)
         return buffer.raw[:length]
 
     def spelling(self, token: int | None) -> str:
@@ -92,7 +97,7 @@ class Vocabulary:
         return text.decode(errors="replace")
 
     def ends_generation(self, token: int) -> bool:
-        return bool(llama.llama_vocab_is_eog(self._handle, token))
+        return bool(_is_end(self._handle, token))
 
     @cached_property
     def end_tokens(self) -> list[int]:
@@ -138,6 +143,6 @@ class Vocabulary:
     @cached_property
     def suppressed_tokens(self) -> list[int]:
         """Tokens that the file says must never be generated."""
-        count = ctypes.c_int32()
+        count = c_int32()
         tokens = llama.llama_vocab_get_suppress_tokens(self._handle, ctypes.byref(count))
         return [tokens[i] for i in range(count.value) if 0 <= tokens[i] < self.size]

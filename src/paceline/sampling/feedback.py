@@ -70,8 +70,8 @@ class AdaptiveP(Feedback):
         self._average += (1 - self._decay) * (probability - self._average)
 
 
-def feedback_for(options: SamplingOptions) -> Feedback:
+def feedback_for(options: SamplingOptions) -> Feedback | None:
     if options.mirostat:
         return Mirostat(options)
     is_adaptive = "adaptive_p" in options.samplers and options.adaptive_target >= 0
-    return AdaptiveP(options) if is_adaptive else Feedback()
+    return AdaptiveP(options) if is_adaptive else None

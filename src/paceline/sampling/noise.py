@@ -23,7 +23,7 @@ def _mix(bits: int) -> int:
     return bits ^ bits >> _LAST_SHIFT
 
 
-def _key(*parts: int) -> int:
+def key_of(*parts: int) -> int:
     key = 0
     for part in parts:
         key = _mix((key + (part + 1) * _STRIDE) & _MASK)
@@ -31,14 +31,14 @@ def _key(*parts: int) -> int:
 
 
 def uniform(seed: int, choice: int, purpose: int, position: int) -> float:
-    return _key(seed, choice, purpose, position) / 2**64
+    return key_of(seed, choice, purpose, position) / 2**64
 
 
 def gumbel(
     seed: int, choice: int, purpose: int, position: int, tokens: NDArray[np.intp]
 ) -> NDArray[np.float64]:
     """One standard Gumbel variate for each token."""
-    key = _key(seed, choice, purpose, position)
+    key = key_of(seed, choice, purpose, position)
     if len(tokens) <= _FEW_TOKENS:
         bits = np.array([_mix((key + t * _STRIDE) & _MASK) >> 12 for t in tokens.tolist()])
     else:

@@ -15,6 +15,7 @@ Stage: TypeAlias = Callable[[Candidates, Tokens], Candidates]
 """Given the prompt and the reply so far. It keeps no state."""
 
 _GREEDY_BELOW = 1e-30
+HOTTEST = 1 / _GREEDY_BELOW
 _NEVER_DROP_THE_BEST = ("top_n_sigma", "top_k", "top_p", "min_p")
 
 
@@ -27,7 +28,7 @@ def is_greedy(options: SamplingOptions) -> bool:
 
 def stages(
     options: SamplingOptions, piece: Callable[[int], bytes], chance: Callable[[Tokens], float]
-) -> list[Stage]:
+) -> list[tuple[str, Stage]]:
     """`chance` is a number from 0 to 1 for each position. A greedy request's stages stop short of
     the temperature, and leave it to the caller to take the best."""
     active = dict(_active(options, piece, chance))
@@ -36,7 +37,7 @@ def stages(
         del order[order.index("temperature") :]
         while order and order[-1] in _NEVER_DROP_THE_BEST:
             del order[-1]
-    return [active[name] for name in order]
+    return [(name, active[name]) for name in order]
 
 
 def _active(
@@ -80,4 +81,4 @@ def _tempered(pool: Candidates, options: SamplingOptions) -> Candidates:
     if not temperature >= _GREEDY_BELOW:
         return pool.keep(filters.top(pool.scores, 1))
     scores = pool.scores.astype(np.float64) - filters.best(pool.scores)
-    return Candidates(scores / min(temperature, 1 / _GREEDY_BELOW), pool.tokens)
+    return Candidates(scores / min(temperature, HOTTEST), pool.tokens)

@@ -12,7 +12,9 @@
 #include <vector>
 
 #include "attention.h"
+#include "draw.h"
 #include "product.h"
+#include "scans.h"
 
 using namespace paceline;
 using ggml::Type;
@@ -125,6 +127,18 @@ void attend(const Variant& variant, int round) {
     });
 }
 
+void draw_and_scan(int round) {
+    std::vector<float> logits(1 + below(600));
+    for (float& logit : logits) logit = below(40) / 4.0f;
+    Draw draw{};
+    draw.top_k = round % 2 ? kMostCandidates : 1 + below(50), draw.min_keep = below(4);
+    draw.top_p = 0.9137, draw.min_p = 0.05, draw.temperature = 0.8, draw.has_noise = true;
+    std::vector<int32_t> text(below(300));
+    for (int32_t& token : text) token = below(2);
+    std::printf("draw %d: %d, repeating %d\n", round, draw.choose(logits, round),
+                find_repetition(text, 1 + round % 16).length);
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -134,4 +148,5 @@ int main(int count, char** arguments) {
     for (const int tokens : {1, 7, 30}) multiply_each(Formats{}, *variant, tokens, true);
     multiply_each(Formats{}, *variant, 401, false);
     for (int round = 0; round < 200; ++round) attend(*variant, round);
+    for (int round = 0; round < 100; ++round) draw_and_scan(round);
 }

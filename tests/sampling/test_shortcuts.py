@@ -1,0 +1,115 @@
+"""The native call for the usual settings, held against the stages that it stands in for."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline import GenerationError
+from paceline.errors import DeadEndError
+from paceline.native.draw import Draw
+from paceline.options import RequestOptions
+from paceline.sampling.sampler import Sampler
+from paceline.sampling.shortcuts import Shortcuts
+
+PROMPT = np.zeros(3, np.int32)
+LOGITS = np.random.default_rng(0).normal(0, 2, 500).astype(np.float32)
+
+
+def both(seed=0, bias=None, **keywords):
+    arguments = RequestOptions.parse(keywords), seed, len(PROMPT), bias or {}
+    with patch("paceline.sampling.sampler.shortcuts", return_value=Shortcuts()):
+        staged = Sampler(*arguments)
+    return Sampler(*arguments), staged
+
+
+def native_calls(sampler):
+    with patch.object(Draw, "choose", autospec=True, side_effect=Draw.choose) as choose:
+        sampler.choose(LOGITS, PROMPT)
+        sampler.predict(LOGITS, PROMPT)
+    return choose.call_count
+
+
+@settings(max_examples=400)
+@given(
+    size=st.sampled_from([1, 5, 63, 64, 65, 3000]),
+    seed=st.integers(0, 2**32 - 2),
+    position=st.integers(0, 300),
+    digits=st.sampled_from([0, 1, 6]),
+    banned_share=st.sampled_from([0, 0.99]),
+    top_k=st.sampled_from([1, 2, 40, 256]),
+    top_p=st.sampled_from([0, 0.3137, 0.9513, 1]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    min_keep=st.sampled_from([0, 3, 2**40]),
+    temperature=st.sampled_from([0, 1e-20, 0.8, 5, 1e300]),
+)
+def test_it_chooses_and_guesses_as_the_stages_do(
+    size, seed, position, digits, banned_share, **options
+):
+    random = np.random.default_rng(seed)
+    logits = random.normal(0, 2, size).round(digits).astype(np.float32)  # few digits give ties
+    logits[:-1][random.random(size - 1) < banned_share] = -np.inf
+    history = np.zeros(len(PROMPT) + position, np.int32)
+    quick, staged = both(seed, {size - 1: 1.5}, **options)
+    assert quick.choose(logits, history) == staged.choose(logits, history)
+    guess, expected = (each.predict(logits[::-1], history) for each in (quick, staged))
+    assert guess == (expected[0], pytest.approx(expected[1]))
+    np.testing.assert_allclose(quick.last_logits(size), staged.last_logits(size), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 0}, {"top_p": 1}, {"samplers": ["top_k", "temperature"]}],
+    ids=str,
+)
+def test_the_usual_settings_take_it(options):
+    quick, staged = both(**options)
+    assert (native_calls(quick), native_calls(staged)) == (2, 0)
+    assert quick.predict(LOGITS, PROMPT) == pytest.approx(staged.predict(LOGITS, PROMPT))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 0},
+        {"top_k": 257},
+        {"repeat_penalty": 1.1},
+        {"repeat_penalty": 1.1, "temperature": 0},
+        {"typical_p": 0.5},
+        {"dynatemp_range": 0.3},
+        {"mirostat": 2},
+        {"samplers": ["top_k", "temperature", "adaptive_p"], "adaptive_target": 0.5},
+        {"samplers": ["temperature", "top_k"]},
+        {"samplers": ["top_k", "min_p", "top_p", "temperature"]},
+        {"samplers": ["top_k"]},
+    ],
+    ids=str,
+)
+def test_other_settings_keep_their_stages(options):
+    assert native_calls(both(**options)[0]) == 0
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("place", [0, 200, 499])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_logit_that_is_not_finite_is_an_error(temperature, place, value):
+    logits = LOGITS.copy()
+    logits[place] = value
+    for sampler in both(temperature=temperature):
+        with pytest.raises(GenerationError, match="not finite"):
+            sampler.choose(logits, PROMPT)
+
+
+def test_banning_every_token_is_a_dead_end():
+    for sampler in both(bias=dict.fromkeys(range(len(LOGITS)), -np.inf)):
+        with pytest.raises(DeadEndError):
+            sampler.choose(LOGITS, PROMPT)
+        assert sampler.predict(LOGITS, PROMPT) == (0, 0)
+
+
+@pytest.mark.parametrize("logits", [LOGITS.astype(np.float64), LOGITS.repeat(2)[::2]])
+def test_a_drafter_may_bring_doubles_or_a_view(logits):
+    sampler, _ = both()
+    assert sampler.predict(logits, PROMPT) == sampler.predict(LOGITS, PROMPT)
