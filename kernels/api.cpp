@@ -3,6 +3,7 @@
 
 #include "draw.h"
 #include "hook.h"
+#include "machine.h"
 #include "scans.h"
 
 using namespace paceline;
@@ -64,7 +65,7 @@ EXPORT size_t paceline_shared_length(const int32_t* first, const int32_t* second
 
 EXPORT int32_t paceline_read_memory(const Variant* variant, const char* data, size_t bytes,
                                     int streams) {
-    return variant->read_memory(data, bytes, streams);
+    return variant->read_memory(data, bytes, streams, should_bypass_cache(SIZE_MAX));
 }
 EXPORT int32_t paceline_multiply_bytes(const Variant* variant, int64_t multiply_adds) {
     return variant->multiply_bytes(multiply_adds);

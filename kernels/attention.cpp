@@ -9,11 +9,10 @@
 namespace paceline {
 namespace {
 
-// Enough queries to pay for converting a block of cells, few enough for their sums to stay in the
-// first-level cache.
-constexpr int64_t kTaskQueries = 32;
-
-int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+// Of several KV heads: few enough queries for their sums to stay in the first-level cache.
+constexpr int64_t kBandQueries = 32;
+// Of one head, where each further query also shares in the converting of its cells.
+constexpr int64_t kPartQueries = 64;
 
 float alibi_slope(float max_bias, uint64_t head, uint64_t heads) {
     if (max_bias <= 0) return 1;
@@ -44,9 +43,9 @@ void compute_attention(const ggml::Tensor& node, AttentionParams params, const V
     // A task takes all the queries of several adjacent KV heads, whose cells lie side by side, or
     // part of the queries of one. It is made smaller until every thread has one.
     const int64_t fair_share = divide_up(slices * kv_heads * head_queries, worker.count);
-    const int64_t task_queries = std::min(kTaskQueries, fair_share);
-    const int64_t parts = divide_up(head_queries, task_queries);
-    int64_t bands = divide_up(kv_heads, std::max<int64_t>(1, task_queries / head_queries));
+    const int64_t parts = divide_up(head_queries, std::min(kPartQueries, fair_share));
+    const int64_t band_heads = std::min(kBandQueries, fair_share) / head_queries;
+    int64_t bands = divide_up(kv_heads, std::max<int64_t>(1, band_heads));
     if (slices == 1) bands = std::min(kv_heads, divide_up(bands, worker.count) * worker.count);
 
     thread_local std::vector<Query> list;

@@ -7,14 +7,14 @@ namespace paceline {
 namespace {
 
 // Some CPUs reach their bandwidth only when they read several places at once.
-int32_t read_memory(const char* data, size_t bytes, int streams) {
+int32_t read_memory(const char* data, size_t bytes, int streams, bool bypasses_cache) {
     constexpr size_t kAhead = 4096;
     const size_t stream_bytes = bytes / streams / kCacheLine * kCacheLine;
     Ints sum = splat(0);
     for (size_t offset = 0; offset < stream_bytes; offset += kCacheLine) {
         for (int stream = 0; stream < streams; ++stream) {
             const char* line = data + stream * stream_bytes + offset;
-            prefetch(line + kAhead);
+            bypasses_cache ? prefetch_once(line + kAhead) : prefetch(line + kAhead);
             sum = add(sum, load_ints(line));
         }
     }

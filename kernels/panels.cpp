@@ -29,8 +29,9 @@ void release_file_pages(const ggml::Tensor& tensor) {
 
 }  // namespace
 
-Panels::Panels(const ggml::Tensor& source, const Layout& layout)
-    : blocks(round_up(source.ne[0], layout.block_values) / layout.block_values),
+Panels::Panels(const PanelStore& store, const ggml::Tensor& source, const Layout& layout)
+    : store(store),
+      blocks(round_up(source.ne[0], layout.block_values) / layout.block_values),
       per_matrix(round_up(source.ne[1], kLanes) / kLanes),
       count(per_matrix * source.ne[2] * source.ne[3]),
       panel_bytes(blocks * layout.block_bytes),
@@ -54,7 +55,7 @@ PanelStore::~PanelStore() {
 }
 
 Panels& PanelStore::find_or_add(const ggml::Tensor& weight, const Layout& layout) {
-    Panels& panels = panels_.try_emplace(&weight, weight, layout).first->second;
+    Panels& panels = panels_.try_emplace(&weight, *this, weight, layout).first->second;
     if (!panels.data_) panels.data_ = allocate(panels.count * panels.panel_bytes);
     return panels;
 }
@@ -76,6 +77,7 @@ char* PanelStore::allocate(size_t bytes) {
     }
     char* start = free_.data();
     free_ = free_.subspan(bytes);
+    bytes_ += bytes;
     return start;
 }
 

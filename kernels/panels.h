@@ -9,11 +9,14 @@
 
 namespace paceline {
 
+class PanelStore;
+
 // One weight tensor: its matrices one after another, each a run of panels.
 class Panels {
   public:
-    Panels(const ggml::Tensor& source, const Layout& layout);
+    Panels(const PanelStore& store, const ggml::Tensor& source, const Layout& layout);
 
+    const PanelStore& store;
     const int64_t blocks;      // in a panel
     const int64_t per_matrix;  // panels
     const int64_t count;
@@ -46,6 +49,8 @@ class PanelStore {
 
     const bool coarse;  // see `find_layout`
 
+    size_t bytes() const { return bytes_; }
+
     // Makes room on first sight of a tensor; throws std::bad_alloc if there is none.
     Panels& find_or_add(const ggml::Tensor& weight, const Layout& layout);
 
@@ -55,6 +60,7 @@ class PanelStore {
     std::unordered_map<const ggml::Tensor*, Panels> panels_;
     std::vector<std::span<char>> mappings_;
     std::span<char> free_;
+    size_t bytes_ = 0;
 };
 
 }  // namespace paceline

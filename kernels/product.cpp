@@ -2,27 +2,21 @@
 
 #include <vector>
 
+#include "machine.h"
+
 namespace paceline {
 namespace {
 
-// The activations that meet a panel in one visit. They have to stay in the second-level cache.
-constexpr size_t kSweepBytes = 256 << 10;
 // The weights that a thread claims at a time: microseconds of work, so that all finish together.
 constexpr size_t kItemBytes = 64 << 10;
 // Fetching a whole item ahead wastes one at each end of a thread's share, which has to be long.
 constexpr uint32_t kLongShareItems = 8;
 
-// A Skylake reads fastest in several streams, but a Zen 5 is a fifth faster in one, further ahead.
-bool prefers_one_stream() {
-#ifdef __x86_64__
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-}
-
 // About the memory's latency times its bandwidth, with room to spare.
 size_t prefetch_bytes() { return prefers_one_stream() ? 8192 : 4096; }
+
+// The activations that meet a panel in one visit. They have to stay in the second-level cache.
+size_t sweep_bytes() { return std::clamp<size_t>(cache_bytes(2) / 2, 256 << 10, 512 << 10); }
 
 struct Token {
     int64_t matrix;
@@ -70,7 +64,7 @@ struct Plan {
         if (experts) std::ranges::stable_sort(tokens, {}, &Token::matrix);
     }
 
-    void divide(int64_t sweep_tokens, const Variant& variant, size_t panel_bytes) {
+    void divide(int64_t sweep_tiles, const Variant& variant, size_t panel_bytes) {
         outputs.clear();
         tile_of.clear();
         tiles.clear();
@@ -78,10 +72,13 @@ struct Plan {
         const int64_t count = tokens.size();
         for (int64_t first = 0, end = 0; first < count; first = end) {
             const int64_t matrix = tokens[first].matrix;
-            while (end < count && end - first < sweep_tokens && tokens[end].matrix == matrix) {
-                outputs.push_back(tokens[end++].output);
-            }
-            const int size = end - first, parts = (size - 1) / variant.tile_tokens + 1;
+            const auto others = std::ranges::upper_bound(tokens, matrix, {}, &Token::matrix);
+            const int64_t left = others - tokens.begin() - first;
+            // A short last sweep would wait for memory, so all get about as many tiles.
+            const int64_t tiles_left = divide_up(left, variant.tile_tokens);
+            const int parts = divide_up(tiles_left, divide_up(tiles_left, sweep_tiles));
+            const int size = std::min<int64_t>(left, parts * variant.tile_tokens);
+            for (; end < first + size; ++end) outputs.push_back(tokens[end].output);
             const int panels = size / parts >= variant.pairing_tokens ? 2 : 1;
             const size_t bytes = panels * panel_bytes;
             sweeps.push_back({matrix, static_cast<int>(tiles.size()), parts, panels});
@@ -109,12 +106,12 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     const ProductKernel& kernel = *variant.product(panels.type());
     const size_t token_bytes = panels.blocks * kernel.activation_bytes;
     const int64_t sweep_tiles =
-        std::max<size_t>(2, kSweepBytes / token_bytes / variant.tile_tokens);
+        std::max<size_t>(2, sweep_bytes() / token_bytes / variant.tile_tokens);
 
     thread_local Plan thread_plan;
     Plan& plan = thread_plan;
     plan.list_tokens(node);
-    plan.divide(sweep_tiles * variant.tile_tokens, variant, panels.panel_bytes);
+    plan.divide(sweep_tiles, variant, panels.panel_bytes);
 
     const int64_t unpacked = panels.packed() ? 0 : panels.count;
     team.prepare.share_and_wait(worker, unpacked + plan.tokens.size(), [&](int64_t item) {
@@ -136,6 +133,7 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     const bool fetches_items = !prefers_one_stream() &&
                                sweep_items >= kLongShareItems * worker.count &&
                                plan.tiles[0].count < variant.tile_tokens;
+    const bool bypasses_cache = should_bypass_cache(panels.store.bytes());
     team.compute.share(worker, plan.sweeps.size() * sweep_items, [&](uint32_t item) {
         const Sweep& sweep = plan.sweeps[item / sweep_items];
         const int64_t first = item % sweep_items * item_panels;
@@ -145,7 +143,8 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
             const char* panel = panels.panel(sweep.matrix * panels.per_matrix + i);
             const size_t done = (i - first) * panels.panel_bytes;
             const Prefetch next_item{panel - done + item_bytes + done / kStreams,
-                                     kCacheLine / kStreams + 1, item_bytes / kStreams};
+                                     kCacheLine / kStreams + 1, item_bytes / kStreams,
+                                     bypasses_cache};
             for (const TileTokens& tile :
                  std::span(plan.tiles).subspan(sweep.first_tile, sweep.tiles)) {
                 kernel.multiply[tile.count - 1]({
@@ -157,7 +156,8 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
                     .rows = rows,
                     .prefetch = fetches_items && sweep.tiles == 1
                                     ? next_item
-                                    : Prefetch{panel + tile.prefetch_offset, tile.prefetch_pace, 0},
+                                    : Prefetch{panel + tile.prefetch_offset, tile.prefetch_pace, 0,
+                                               bypasses_cache && sweep.tiles <= 2},
                 });
             }
         }

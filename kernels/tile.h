@@ -42,9 +42,14 @@ struct Prefetcher {
         constexpr int kLines = (Bytes - 1) / (kStreams * kCacheLine) + 1;
         const size_t advance = Bytes * ahead.pace / kCacheLine;
         const size_t gap = ahead.stream_gap ? ahead.stream_gap : advance / kStreams;
-        unroll<kStreams * kLines>([&](int i) ALWAYS_INLINE {
-            prefetch(ahead.start + i / kLines * gap + i % kLines * kCacheLine);
-        });
+        const auto line = [&](int i) ALWAYS_INLINE {
+            return ahead.start + i / kLines * gap + i % kLines * kCacheLine;
+        };
+        if (ahead.bypasses_cache) {
+            unroll<kStreams * kLines>([&](int i) ALWAYS_INLINE { prefetch_once(line(i)); });
+        } else {
+            unroll<kStreams * kLines>([&](int i) ALWAYS_INLINE { prefetch(line(i)); });
+        }
         ahead.start += advance;
     }
 };

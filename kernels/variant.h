@@ -17,6 +17,7 @@ struct Prefetch {
     const char* start;
     size_t pace;        // bytes that each run moves on by, for each cache line of the panel
     size_t stream_gap;  // between the runs' starts, or zero to make them one
+    bool bypasses_cache;
 };
 
 // One panel against a few tokens, or two adjacent ones against `pairing_tokens` or more.
@@ -71,7 +72,7 @@ struct Variant {
     size_t (*attention_scratch)(const AttentionTask& task);
     void (*attend)(const AttentionTask& task, char* scratch);
     // The machine's limits, for benchmarks. Results only keep the work from being optimised away.
-    int32_t (*read_memory)(const char* data, size_t bytes, int streams);
+    int32_t (*read_memory)(const char* data, size_t bytes, int streams, bool bypasses_cache);
     int32_t (*multiply_bytes)(int64_t multiply_adds);
 };
 

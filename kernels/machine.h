@@ -1,0 +1,37 @@
+// What this CPU's caches are like, and how it reads memory fastest.
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstddef>
+
+namespace paceline {
+
+// A Skylake reads fastest in several streams, but a Zen 5 is a fifth faster in one.
+inline bool prefers_one_stream() {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+// Zero where the system does not tell.
+inline size_t cache_bytes([[maybe_unused]] int level) {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+    static const long second = sysconf(_SC_LEVEL2_CACHE_SIZE);
+    static const long third = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    return std::max(0L, level == 2 ? second : third);
+#else
+    return 0;
+#endif
+}
+
+// Whether to keep this much data, which is read over and over, out of the last-level cache. AMD's
+// non-temporal prefetch does just that, and is faster for it; Intel's skips the second level too.
+inline bool should_bypass_cache(size_t bytes) {
+    return prefers_one_stream() && cache_bytes(3) && bytes > cache_bytes(3);
+}
+
+}  // namespace paceline
