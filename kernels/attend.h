@@ -155,10 +155,13 @@ class Attention {
         return load_first_halves(row + block * kLanes, task_.columns - block * kLanes);
     }
     // Fetching in step with the arithmetic lets the two overlap; a burst would stall it.
-    ALWAYS_INLINE static Floats load(const CacheView& cache, Rows rows, int64_t lane,
-                                     int64_t chunk) {
+    ALWAYS_INLINE static Floats load(const CacheView& cache, Rows rows, int64_t lane, int64_t chunk,
+                                     bool fetches_near) {
         const size_t offset = chunk * sizeof(Halves);
-        if (offset % kCacheLine == 0) prefetch(rows.ahead[lane] + offset);
+        if (offset % kCacheLine == 0) {
+            const char* ahead = rows.ahead[lane] + offset;
+            fetches_near ? prefetch_near(ahead) : prefetch(ahead);
+        }
         const char* row = rows.cells[lane] + rows.offset;
         return Chunks ? load_halves(row + offset) : load_chunk(cache, row, chunk);
     }
@@ -260,8 +263,9 @@ class Attention {
                 score<size>(q, block, key_at);
             });
         };
-        const auto cached = [&](int64_t lane, int64_t chunk)
-                                ALWAYS_INLINE { return load(task_.keys, rows, lane, chunk); };
+        const auto cached = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
+            return load(task_.keys, rows, lane, chunk, task_.fetches_near);
+        };
         if (last - first <= kKeyQueries) return score_all(cached);
         const auto staged = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
             return scratch_.keys + (lane * key_chunks() + chunk) * kLanes;
@@ -336,7 +340,7 @@ class Attention {
             });
         };
         const auto cached = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
-            return to_doubles(load(task_.values, rows, lane, chunk));
+            return to_doubles(load(task_.values, rows, lane, chunk, task_.fetches_near));
         };
         if (last - first <= kValueQueries) return add_all(cached);
         const auto staged = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {

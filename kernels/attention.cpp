@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "buffer.h"
+#include "machine.h"
 
 namespace paceline {
 namespace {
@@ -13,6 +14,8 @@ namespace {
 constexpr int64_t kBandQueries = 32;
 // Of one head, where each further query also shares in the converting of its cells.
 constexpr int64_t kPartQueries = 64;
+// Of one head. More would push the cells that were fetched ahead out of the first-level cache.
+constexpr int64_t kNearQueries = 16;
 
 float alibi_slope(float max_bias, uint64_t head, uint64_t heads) {
     if (max_bias <= 0) return 1;
@@ -79,6 +82,7 @@ void compute_attention(const ggml::Tensor& node, AttentionParams params, const V
             .columns = cells ? cells->ne[0] : keys.ne[1],
             .scale = params.scale,
             .soft_cap = params.soft_cap,
+            .fetches_near = is_amd() && head_queries <= kNearQueries,
         };
         scratch.reserve(variant.attention_scratch(task));
         variant.attend(task, scratch.data());

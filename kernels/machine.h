@@ -8,14 +8,16 @@
 
 namespace paceline {
 
-// A Skylake reads fastest in several streams, but a Zen 5 is a fifth faster in one.
-inline bool prefers_one_stream() {
+inline bool is_amd() {
 #ifdef __x86_64__
     return __builtin_cpu_is("amd");
 #else
     return false;
 #endif
 }
+
+// A Skylake reads fastest in several streams, but a Zen 5 is a fifth faster in one.
+inline bool prefers_one_stream() { return is_amd(); }
 
 // Zero where the system does not tell.
 inline size_t cache_bytes([[maybe_unused]] int level) {
@@ -31,7 +33,7 @@ inline size_t cache_bytes([[maybe_unused]] int level) {
 // Whether to keep this much data, which is read over and over, out of the last-level cache. AMD's
 // non-temporal prefetch does just that, and is faster for it; Intel's skips the second level too.
 inline bool should_bypass_cache(size_t bytes) {
-    return prefers_one_stream() && cache_bytes(3) && bytes > cache_bytes(3);
+    return is_amd() && cache_bytes(3) && bytes > cache_bytes(3);
 }
 
 }  // namespace paceline

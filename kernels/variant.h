@@ -63,7 +63,8 @@ struct AttentionTask {
     const int32_t* cells;  // the cell of each column, or null if column i is cell i
     int64_t columns;
     float scale;
-    float soft_cap;  // zero if there is none
+    float soft_cap;     // zero if there is none
+    bool fetches_near;  // into the first-level cache
 };
 
 struct Variant {
