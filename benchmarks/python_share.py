@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.sweep import DRAFT, TARGET, THREADS
 from paceline import LLM
+from paceline.bench.prompts import bundled_tasks
 from paceline.native.library import llama
 from paceline.options import RequestOptions
 from paceline.sampling.sampler import Sampler
@@ -35,16 +36,17 @@ def timed_passes() -> Iterator[list[tuple[float, float]]]:
         yield passes
 
 
-def share_of_steps() -> float:
-    messages = [{"role": "user", "content": "Explain how a hash table works, with an example."}]
-    with (
-        LLM(TARGET, spec_draft_model=DRAFT, threads=THREADS, ctx_size=1024) as llm,
-        timed_passes() as passes,
-    ):
-        for _ in llm.stream_chat(messages, max_tokens=128, seed=1):
-            pass
-    starts, ends = np.array(passes[1:]).T  # the first reads the prompt
-    return 1 - (ends - starts).sum() / (ends[-1] - starts[0])
+def seconds_by_workload() -> dict[str, tuple[float, float]]:
+    """Outside libllama and in all, for one reply to each bundled kind of prompt."""
+    seconds = {}
+    with LLM(TARGET, spec_draft_model=DRAFT, threads=THREADS, ctx_size=1024) as llm:
+        for workload, prompt in dict(bundled_tasks()).items():
+            messages = [{"role": "user", "content": prompt}]
+            with timed_passes() as passes:
+                llm.stream_chat(messages, max_tokens=128, seed=1).result()
+            starts, ends = np.array(passes[1:]).T  # the first reads the prompt
+            seconds[workload] = (starts[1:] - ends[:-1]).sum(), ends[-1] - starts[0]
+    return seconds
 
 
 def sampling_seconds() -> float:
@@ -54,5 +56,8 @@ def sampling_seconds() -> float:
 
 
 if __name__ == "__main__":
-    print(f"Outside libllama: {share_of_steps():.1%} of decoding")
+    by_workload = seconds_by_workload()
+    rows = {**by_workload, "all": np.sum(list(by_workload.values()), axis=0)}
+    for name, (outside, whole) in rows.items():
+        print(f"Outside libllama, {name}: {outside / whole:.1%} of decoding")
     print(f"Sampling from {VOCABULARY:,} tokens: {sampling_seconds() * 1000:.2f} ms")
