@@ -82,7 +82,7 @@ void compute_attention(const ggml::Tensor& node, AttentionParams params, const V
             .columns = cells ? cells->ne[0] : keys.ne[1],
             .scale = params.scale,
             .soft_cap = params.soft_cap,
-            .fetches_near = is_amd() && head_queries <= kNearQueries,
+            .fetches_near = can_fetch_near() && head_queries <= kNearQueries,
         };
         scratch.reserve(variant.attention_scratch(task));
         variant.attend(task, scratch.data());

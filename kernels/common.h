@@ -33,6 +33,7 @@ inline void store_first(float* target, Floats x, int count) {
 // Into the second-level cache, which has room for far more lines in flight than the first.
 // Unless it is inlined at once, GCC finds that it has no effect, and drops the calls.
 ALWAYS_INLINE inline void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+// Into the first level, and past the last: `machine.h` says where those pay.
 ALWAYS_INLINE inline void prefetch_near(const char* address) { __builtin_prefetch(address, 0, 3); }
 ALWAYS_INLINE inline void prefetch_once(const char* address) { __builtin_prefetch(address, 0, 0); }
 

@@ -16,8 +16,19 @@ inline bool is_amd() {
 #endif
 }
 
+inline bool is_zen4_or_later() {
+#ifdef __x86_64__
+    return is_amd() && __builtin_cpu_supports("avx512f");
+#else
+    return false;
+#endif
+}
+
 // A Skylake reads fastest in several streams, but a Zen 5 is a fifth faster in one.
 inline bool prefers_one_stream() { return is_amd(); }
+
+// Whether it has room for enough lines on their way into the first-level cache.
+inline bool can_fetch_near() { return is_zen4_or_later(); }
 
 // Zero where the system does not tell.
 inline size_t cache_bytes([[maybe_unused]] int level) {
@@ -33,7 +44,7 @@ inline size_t cache_bytes([[maybe_unused]] int level) {
 // Whether to keep this much data, which is read over and over, out of the last-level cache. AMD's
 // non-temporal prefetch does just that, and is faster for it; Intel's skips the second level too.
 inline bool should_bypass_cache(size_t bytes) {
-    return is_amd() && cache_bytes(3) && bytes > cache_bytes(3);
+    return is_zen4_or_later() && cache_bytes(3) && bytes > cache_bytes(3);
 }
 
 }  // namespace paceline

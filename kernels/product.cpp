@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kItemBytes = 64 << 10;
 // Fetching a whole item ahead wastes one at each end of a thread's share, which has to be long.
 constexpr uint32_t kLongShareItems = 8;
+// A sweep of more tiles is limited by arithmetic, and gains nothing from bypassing the cache.
+constexpr int kMostBypassingTiles = 2;
 
 // About the memory's latency times its bandwidth, with room to spare.
 size_t prefetch_bytes() { return prefers_one_stream() ? 8192 : 4096; }
@@ -39,7 +41,7 @@ struct TileTokens {
 
 // Every thread works the plan out for itself, which is quicker than waiting for one that does.
 struct Plan {
-    std::vector<Token> tokens;    // ordered by matrix
+    std::vector<Token> tokens;    // in runs of one matrix
     std::vector<float*> outputs;  // by token
     std::vector<int> tile_of;     // by token
     std::vector<TileTokens> tiles;
@@ -72,8 +74,8 @@ struct Plan {
         const int64_t count = tokens.size();
         for (int64_t first = 0, end = 0; first < count; first = end) {
             const int64_t matrix = tokens[first].matrix;
-            const auto others = std::ranges::upper_bound(tokens, matrix, {}, &Token::matrix);
-            const int64_t left = others - tokens.begin() - first;
+            int64_t left = 0;
+            while (first + left < count && tokens[first + left].matrix == matrix) ++left;
             // A short last sweep would wait for memory, so all get about as many tiles.
             const int64_t tiles_left = divide_up(left, variant.tile_tokens);
             const int parts = divide_up(tiles_left, divide_up(tiles_left, sweep_tiles));
@@ -133,7 +135,8 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     const bool fetches_items = !prefers_one_stream() &&
                                sweep_items >= kLongShareItems * worker.count &&
                                plan.tiles[0].count < variant.tile_tokens;
-    const bool bypasses_cache = should_bypass_cache(panels.store.bytes());
+    const bool bypasses_cache =
+        plan.sweeps[0].tiles <= kMostBypassingTiles && should_bypass_cache(panels.store.bytes());
     team.compute.share(worker, plan.sweeps.size() * sweep_items, [&](uint32_t item) {
         const Sweep& sweep = plan.sweeps[item / sweep_items];
         const int64_t first = item % sweep_items * item_panels;
@@ -157,7 +160,7 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
                     .prefetch = fetches_items && sweep.tiles == 1
                                     ? next_item
                                     : Prefetch{panel + tile.prefetch_offset, tile.prefetch_pace, 0,
-                                               bypasses_cache && sweep.tiles <= 2},
+                                               bypasses_cache},
                 });
             }
         }

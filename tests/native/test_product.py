@@ -80,10 +80,10 @@ def test_the_largest_codes_overflow_no_sum(type_name, byte, portable, vector_ker
 
 @pytest.mark.parametrize("type_name", ["Q4_K", "F32"])
 def test_a_long_batch_on_many_threads_equals_single_tokens(type_name, fastest):
-    weights, inputs = operands(type_name, 1500)  # more than one sweep holds
+    weights, inputs = operands(type_name, 2000)  # more than one sweep holds
     inputs[7] = 0
     result = multiply(weights, inputs, fastest, threads=5)
-    for token in (0, 7, 700, 1499):
+    for token in (0, 7, 700, 1999):
         alone = multiply(weights, inputs[token : token + 1], fastest, threads=1)
         assert alone.tobytes() == result[token].tobytes()
     assert not result[7].any()
@@ -117,6 +117,15 @@ def test_a_stack_of_matrices_is_broadcast(fastest):
     for index in range(4):
         alone = multiply(matrix(weights, index // 2), inputs[index], fastest)
         assert alone.tobytes() == result[index].tobytes()
+
+
+def test_a_stack_is_broadcast_again_for_each_slice(fastest):
+    weights, inputs = operands("Q8_0", 12, matrices=(2,))
+    inputs = inputs.reshape(3, 2, 2, -1)
+    result = multiply(weights, inputs, fastest)
+    for place in np.ndindex(3, 2):
+        alone = multiply(matrix(weights, place[1]), inputs[place], fastest)
+        assert alone.tobytes() == result[place].tobytes()
 
 
 @pytest.mark.parametrize("magnitude", [1.0, 3e-3, 1e-4])  # the small ones have subnormal scales

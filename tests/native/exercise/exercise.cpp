@@ -146,7 +146,7 @@ int main(int count, char** arguments) {
     if (!variant) return kUnavailable;
     for (int tokens = 1; tokens < 20; ++tokens) multiply_each(Formats{}, *variant, tokens, false);
     for (const int tokens : {1, 7, 30}) multiply_each(Formats{}, *variant, tokens, true);
-    multiply_each(Formats{}, *variant, 401, false);
+    multiply_each(Formats{}, *variant, 1001, false);
     for (int round = 0; round < 200; ++round) attend(*variant, round);
     for (int round = 0; round < 100; ++round) draw_and_scan(round);
 }
