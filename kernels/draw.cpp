@@ -58,7 +58,10 @@ bool Draw::keep_top_k(std::span<const float> logits) {
 
 int Draw::kept_by_top_p() const {
     double cumulative[kMostCandidates], total = 0;
-    for (int i = 0; i < count; ++i) cumulative[i] = total += std::exp(scores[i] - scores[0]);
+    for (int i = 0; i < count; ++i) {
+        // In single precision, as the stage is.
+        cumulative[i] = total += std::exp(static_cast<float>(scores[i] - scores[0]));
+    }
     return std::lower_bound(cumulative, cumulative + count, top_p * total) - cumulative + 1;
 }
 

@@ -1,5 +1,7 @@
 """The native call for the usual settings, held against the stages that it stands in for."""
 
+import copy
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -18,11 +20,11 @@ PROMPT = np.zeros(3, np.int32)
 LOGITS = np.random.default_rng(0).normal(0, 2, 500).astype(np.float32)
 
 
-def both(seed=0, bias=None, **keywords):
+def both(seed=0, bias=None, constraint=None, **keywords):
     arguments = RequestOptions.parse(keywords), seed, len(PROMPT), bias or {}
     with patch("paceline.sampling.sampler.shortcuts", return_value=Shortcuts()):
-        staged = Sampler(*arguments)
-    return Sampler(*arguments), staged
+        staged = Sampler(*arguments, constraint=constraint)
+    return Sampler(*arguments, constraint=constraint), staged
 
 
 def native_calls(sampler):
@@ -35,7 +37,8 @@ def native_calls(sampler):
 @settings(max_examples=400)
 @given(
     size=st.sampled_from([1, 5, 63, 64, 65, 3000]),
-    seed=st.integers(0, 2**32 - 2),
+    seed=st.integers(0, 2**63 - 1),
+    choice=st.integers(0, 3),
     position=st.integers(0, 300),
     digits=st.sampled_from([0, 1, 6]),
     banned_share=st.sampled_from([0, 0.99]),
@@ -113,3 +116,29 @@ def test_banning_every_token_is_a_dead_end():
 def test_a_drafter_may_bring_doubles_or_a_view(logits):
     sampler, _ = both()
     assert sampler.predict(logits, PROMPT) == sampler.predict(LOGITS, PROMPT)
+
+
+def test_several_rows_are_refused():
+    with pytest.raises(ValueError, match="one row"):
+        both()[0].predict(np.stack([LOGITS, LOGITS]), PROMPT)
+
+
+def test_a_constraint_masks_the_choice_and_the_guess():
+    mask, kept = np.arange(len(LOGITS)) % 7 == 0, []
+    constraint = SimpleNamespace(mask=lambda: mask, mask_after=lambda _: mask, advance=kept.append)
+    for seed in range(20):
+        quick, staged = both(seed, constraint=constraint)
+        token = quick.choose(LOGITS, PROMPT)
+        assert mask[token]
+        assert token == staged.choose(LOGITS, PROMPT) == quick.predict(LOGITS, PROMPT)[0]
+        assert kept[-2:] == [token, token]
+
+
+def test_a_copy_of_a_sampler_has_its_own_state():
+    sampler, _ = both()
+    sampler.choose(LOGITS, PROMPT)
+    before = sampler.last_logits(len(LOGITS))
+    twin = copy.deepcopy(sampler)
+    twin.choose(-LOGITS, PROMPT)
+    assert np.array_equal(sampler.last_logits(len(LOGITS)), before)
+    assert not np.array_equal(twin.last_logits(len(LOGITS)), before)

@@ -27,7 +27,7 @@ from paceline.native.header import ModelFiles
 from paceline.native.model import Model
 from paceline.native.rehearsal import rehearse
 from paceline.options import LoadOptions, RequestOptions
-from paceline.sampling.feedback import Feedback, feedback_for
+from paceline.sampling.feedback import feedback_for
 
 # Every pass reads the prompt and all the masks, so lengths that nobody asked for are short.
 _CONTEXT, _REPLY = 2048, 256
@@ -101,7 +101,7 @@ class DiffusionRuntime(Runtime):
             options.constraint_name: True,
             "a tool_choice that requires a call": options.tool_choice not in ("auto", "none"),
             "reasoning_budget": options.reasoning_budget > 0,
-            "mirostat or adaptive_p": type(feedback_for(options)) is not Feedback,
+            "mirostat or adaptive_p": feedback_for(options) is not None,
         }
         if name := next((name for name, is_given in in_order.items() if name and is_given), None):
             raise OptionError(

@@ -159,14 +159,14 @@ class AdaptiveController(Controller):
         if source in self._blocks:
             record.blocks = dict.fromkeys(chains, 0.0)
         record.call.record(seconds / batch_factor(len(chains)))
-        if record.is_free:
-            return
         if record.is_probing:
             record.probing_credit -= seconds
             record.is_probing = False
         else:
             # Credit must not pile up while the drafter pays, or it would outlast that by far.
             record.probing_credit = min(record.probing_credit, 2 * seconds)
+        if record.is_free:
+            return
         for chain, probability in zip(chains, before, strict=True):
             record.record_effect(probability, chain.ballots[-1].probability)
 

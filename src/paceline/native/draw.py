@@ -44,13 +44,15 @@ class Draw:
         assert 0 < top_k <= MOST_CANDIDATES
         least = min(min_keep, top_k)
         self._state = _State(top_k, least, top_p, min_p, temperature, key or 0, key is not None)
-        self._state_at = ctypes.addressof(self._state)
-        self._draw = kernel_library().c.paceline_draw
 
     def choose(self, logits: Logits, position: int = 0) -> int:
         """Negative if the highest logit is not finite, or any is NaN."""
         logits = np.ascontiguousarray(logits, np.float32)
-        token: int = self._draw(self._state_at, address(logits), logits.size, position)
+        if logits.ndim != 1:
+            raise ValueError(f"A token is chosen from one row of logits, not {logits.shape}.")
+        token: int = kernel_library().c.paceline_draw(
+            ctypes.byref(self._state), address(logits), len(logits), position
+        )
         return token
 
     @property
