@@ -169,6 +169,7 @@ class Speculator:
             try:
                 action(name, drafter, *arguments)
             except BaseException as error:
+                # A new dictionary, as this loop is still in the old one.
                 self._drafters = {n: d for n, d in self._drafters.items() if n != name}
                 logger.warning("The drafter %s failed, and is switched off: %r", name, error)
                 logger.debug("Its traceback:", exc_info=True)

@@ -60,6 +60,7 @@ class Batch:
         for sequence, start, tokens, outputs, _ in spans:
             count = len(tokens)
             begin, end = end, end + count
+            assert end <= len(self._tokens)
             self._tokens[begin:end] = tokens.tolist()
             self._positions[begin:end] = range(start, start + count)
             self._id_pointers[begin:end] = [self._id_addresses[sequence]] * count

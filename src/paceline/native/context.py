@@ -50,8 +50,7 @@ class Context:
         self.model = model
         if model.runs_one_sequence:
             options = options.model_copy(update={"parallel": 1, "kv_unified": False})
-        self._scores_every_token = model.scores_every_token
-        if self._scores_every_token:
+        if model.scores_every_token:
             outputs = options.step_tokens
         self.options = options
         params = context_params(options, cells, outputs, snapshots)
@@ -123,7 +122,7 @@ class Context:
 
     def decode(self, spans: Sequence[Span]) -> list[Logits]:
         """Run one pass. Each span gets an array [outputs, vocabulary], valid until the next."""
-        if not self._scores_every_token:
+        if not self.model.scores_every_token:
             return self._score(spans)
         whole = self._score([span._replace(outputs=len(span.tokens)) for span in spans])
         return [rows[len(rows) - span.outputs :] for rows, span in zip(whole, spans, strict=True)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import PacelineError
-from paceline.native.library import address_of, llama
+from paceline.native.library import address_of, bind_brief, llama
 
 # Fastest first.
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx-vnni", "avx2", "neon", "portable")
@@ -31,7 +31,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "read_memory": (c_int32, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_bytes": (c_int32, c_void_p, c_int64),
 }
-# These keep the GIL: handing it to a waiting thread would take longer than they do.
 _BRIEF_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "draw": (c_int32, c_void_p, c_void_p, c_size_t, c_uint64),
     "find_repetition": (None, c_void_p, c_void_p, c_size_t, c_int),
@@ -48,7 +47,7 @@ class KernelLibrary:
             function.restype, function.argtypes = result, arguments
         for name, signature in _BRIEF_SIGNATURES.items():
             symbol = f"paceline_{name}"
-            setattr(self.c, symbol, ctypes.PYFUNCTYPE(*signature)((symbol, self.c)))
+            setattr(self.c, symbol, bind_brief(symbol, *signature, library=self.c))
         mismatch = self.c.paceline_bind(_Lookup(lambda name: address_of(name.decode())))
         self.mismatch: str | None = mismatch and mismatch.decode()
         """Why the kernels cannot work with the libllama that is loaded, if they cannot."""

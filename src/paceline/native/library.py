@@ -24,9 +24,11 @@ def bind(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return function
 
 
-def bind_brief(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+def bind_brief(
+    name: str, result: Any, *arguments: Any, library: ctypes.CDLL = _handle
+) -> Callable[..., Any]:
     """For one that takes less time than handing the GIL to a waiting thread would."""
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, _handle))
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, library))
 
 
 def address_of(name: str) -> int:

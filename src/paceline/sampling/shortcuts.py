@@ -1,7 +1,7 @@
 """The settings that one native call can serve in place of the stages.
 
 A pass leaves numpy's code out of the CPU's caches, and the stages' thirty calls into it would then
-cost more than the rest of a step's Python together.
+be a third of a step's Python.
 """
 
 from collections.abc import Sequence
