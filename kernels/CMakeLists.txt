@@ -12,8 +12,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Every variant must round alike, so the compiler may not fuse what the source keeps apart.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # Both passes reorder a tile's sums so that its accumulators no longer fit in registers.
-    add_compile_options(-fno-tree-reassoc -fno-tree-ter)
+    # These passes reorder a tile's sums so that its accumulators no longer fit in registers.
+    add_compile_options(-fno-tree-reassoc -fno-tree-ter -fno-tree-pre)
 endif()
 if(PACELINE_SIMDE)
     add_compile_definitions(PACELINE_EMULATED)

@@ -3,6 +3,8 @@
 // They are quantized by token and block, so no token's rounding depends on its neighbours.
 #pragma once
 
+#include <algorithm>
+
 #include "common.h"
 
 namespace paceline {
@@ -13,11 +15,14 @@ struct Activations;
 
 // Writes Count values as bytes from -127 to 127, keeps them in `codes` too, and returns the scale.
 template <int Count>
-inline float quantize_values(const float* values, int8_t* bytes, Ints (&codes)[Count / kLanes]) {
-    Floats magnitudes = splat(0.0f);
-    for (int i = 0; i < Count; i += kLanes)
-        magnitudes = max(magnitudes, abs(load_floats(values + i)));
-    const float largest = max_of(magnitudes);
+ALWAYS_INLINE inline float quantize_values(const float* values, int8_t* bytes,
+                                           Ints (&codes)[Count / kLanes]) {
+    Floats magnitudes[Count / kLanes];
+    for (int i = 0; i < Count / kLanes; ++i) magnitudes[i] = abs(load_floats(values + i * kLanes));
+    for (int half = Count / kLanes / 2; half > 0; half /= 2) {
+        for (int i = 0; i < half; ++i) magnitudes[i] = max(magnitudes[i], magnitudes[half + i]);
+    }
+    const float largest = max_of(magnitudes[0]);
     const Floats inverse = splat(largest > 1e-30f ? 127.0f / largest : 0.0f);
     for (int i = 0; i < Count; i += kLanes) {
         codes[i / kLanes] = round_to_ints(mul(load_floats(values + i), inverse));
@@ -29,6 +34,36 @@ inline float quantize_values(const float* values, int8_t* bytes, Ints (&codes)[C
 template <int RunValues>
 inline Ints add_run(const Ints* codes, int run) {
     return RunValues == kLanes ? codes[run] : add(codes[2 * run], codes[2 * run + 1]);
+}
+
+// Lane r has the sum of `term(code)` over run r. Such small whole numbers add up exactly.
+template <int RunValues, class Term>
+ALWAYS_INLINE inline Floats add_runs(const Ints (&codes)[16], Term term) {
+    Floats quarters[4];
+    unroll<4>([&](int j) ALWAYS_INLINE {
+        Floats runs[4];
+        unroll<4>([&](int i) ALWAYS_INLINE {
+            const Ints* run = codes + (4 * i + j) * RunValues / kLanes % 16;
+            runs[i] = term(to_floats(run[0]));
+            if constexpr (RunValues > kLanes) runs[i] = add(runs[i], term(to_floats(run[1])));
+        });
+        quarters[j] = fold_vectors(runs);
+    });
+    return fold_quarters(quarters);
+}
+
+// Whether each run's product fits in 16 bits, whichever weights from Lowest to Highest it meets.
+template <int RunValues, int Lowest, int Highest>
+ALWAYS_INLINE inline bool are_short(const Ints (&codes)[16]) {
+    constexpr int kLargest = std::max(-Lowest, Highest);
+    if constexpr (!kScalesShorts) return false;
+    if constexpr (kLargest * 127 * RunValues <= INT16_MAX) return true;
+    Floats largest = add_runs<RunValues>(codes, [](Floats x) { return abs(x); });
+    if constexpr (Lowest == 0) {  // then only the codes of one sign can add up
+        const Floats sums = add_runs<RunValues>(codes, [](Floats x) { return x; });
+        largest = mul(add(largest, abs(sums)), splat(0.5f));
+    }
+    return !greater(largest, splat(float{INT16_MAX / kLargest}));
 }
 
 // Weight codes are stored with `offset` added. A partial sum that starts from this value ends as
@@ -54,6 +89,13 @@ struct WithStarts {
     int8_t bytes[Values];
     int32_t starts[Values / RunValues];
     float scale;
+    bool has_short_sums;
+
+    // Where runs take the parts of the codes, the first has all of the offset.
+    int32_t start(int step, int run) const {
+        if constexpr (RunValues < kStepValues) return starts[2 * step + run];
+        return run ? 0 : starts[step];
+    }
 
     void fill(const float* values, int) {
         Ints codes[Values / kLanes];
@@ -61,22 +103,31 @@ struct WithStarts {
         for (int run = 0; run < Values / RunValues; ++run) {
             starts[run] = cancel_offset(code_offset(Bits), add_run<RunValues>(codes, run));
         }
+        if constexpr (Values > kStepValues) {
+            has_short_sums = are_short<RunValues, -(1 << (Bits - 1)), (1 << (Bits - 1)) - 1>(codes);
+        }
     }
 };
 
 // For weights with a min in each run of values: what to multiply it by.
-template <int RunValues>
+template <int RunValues, int Bits>
 struct WithSums {
     int8_t bytes[256];
     int16_t sums[256 / RunValues];  // in the order in which the mins are unpacked
     float scale;
+    bool has_short_sums;
+
+    static int32_t start(int, int) { return 0; }
 
     void fill(const float* values, int) {
         Ints codes[16];
         scale = quantize_values<256>(values, bytes, codes);
+        float by_run[kLanes];
+        store(by_run, add_runs<RunValues>(codes, [](Floats x) { return x; }));
         for (int run = 0; run < 256 / RunValues; ++run) {
-            sums[run / 4 * 4 + kInPairs[run % 4]] = sum_of(add_run<RunValues>(codes, run));
+            sums[run / 4 * 4 + kInPairs[run % 4]] = static_cast<int16_t>(by_run[run]);
         }
+        has_short_sums = are_short<RunValues, 0, (1 << Bits) - 1>(codes);
     }
 };
 
@@ -89,9 +140,9 @@ struct Activations<TabulatedSteps> : WithStarts<256, 32, kNonLinear.bits> {};
 template <ggml::Type Type, int Bits, int ScaleBits>
 struct Activations<HalfSteps<Type, Bits, ScaleBits>> : WithStarts<256, 16, Bits> {};
 template <ggml::Type Type, int Bits>
-struct Activations<WithMins<Type, Bits>> : WithSums<32> {};
+struct Activations<WithMins<Type, Bits>> : WithSums<32, Bits> {};
 template <>
-struct Activations<TwoBit> : WithSums<16> {};
+struct Activations<TwoBit> : WithSums<16, 2> {};
 
 template <ggml::Type Type, class Value>
 struct Activations<Unquantized<Type, Value>> {

@@ -73,14 +73,6 @@ ALWAYS_INLINE inline void each_bit(uint32_t bits, Body body) {
     for (; bits; bits &= bits - 1) body(__builtin_ctz(bits));
 }
 
-// Calls `body` with a count from 1 to Most as a compile-time constant.
-template <int Most, class Body>
-ALWAYS_INLINE inline void with_count(int count, Body body) {
-    unroll<Most>([&](auto i) ALWAYS_INLINE {
-        if (count == i + 1) body(std::integral_constant<int, i + 1>{});
-    });
-}
-
 // Carves a task's working memory out of one buffer. Columns are taken in blocks of sixteen.
 struct Scratch {
     int64_t blocks, key_width, value_width;

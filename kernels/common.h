@@ -20,6 +20,14 @@ ALWAYS_INLINE inline void unroll(Body body) {
     }(std::make_integer_sequence<int, N>{});
 }
 
+// Calls `body` with a count from 1 to Most as a compile-time constant.
+template <int Most, class Body>
+ALWAYS_INLINE inline void with_count(int count, Body body) {
+    unroll<Most>([&](auto i) ALWAYS_INLINE {
+        if (count == i + 1) body(std::integral_constant<int, i + 1>{});
+    });
+}
+
 inline Floats abs(Floats x) { return as_floats(bit_and(as_ints(x), splat(0x7fffffff))); }
 inline Floats negate(Floats x) { return mul(x, splat(-1.0f)); }
 

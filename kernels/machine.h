@@ -31,11 +31,10 @@ inline bool prefers_one_stream() { return is_amd(); }
 inline bool can_fetch_near() { return is_zen4_or_later(); }
 
 // Zero where the system does not tell.
-inline size_t cache_bytes([[maybe_unused]] int level) {
+inline size_t last_level_cache_bytes() {
 #ifdef _SC_LEVEL3_CACHE_SIZE
-    static const long second = sysconf(_SC_LEVEL2_CACHE_SIZE);
-    static const long third = sysconf(_SC_LEVEL3_CACHE_SIZE);
-    return std::max(0L, level == 2 ? second : third);
+    static const long bytes = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    return std::max(0L, bytes);
 #else
     return 0;
 #endif
@@ -44,7 +43,7 @@ inline size_t cache_bytes([[maybe_unused]] int level) {
 // Whether to keep this much data, which is read over and over, out of the last-level cache. AMD's
 // non-temporal prefetch does just that, and is faster for it; Intel's skips the second level too.
 inline bool should_bypass_cache(size_t bytes) {
-    return is_zen4_or_later() && cache_bytes(3) && bytes > cache_bytes(3);
+    return is_zen4_or_later() && last_level_cache_bytes() && bytes > last_level_cache_bytes();
 }
 
 }  // namespace paceline

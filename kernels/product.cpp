@@ -11,14 +11,15 @@ namespace {
 constexpr size_t kItemBytes = 64 << 10;
 // Fetching a whole item ahead wastes one at each end of a thread's share, which has to be long.
 constexpr uint32_t kLongShareItems = 8;
-// A sweep of more tiles is limited by arithmetic, and gains nothing from bypassing the cache.
-constexpr int kMostBypassingTiles = 2;
 
 // About the memory's latency times its bandwidth, with room to spare.
 size_t prefetch_bytes() { return prefers_one_stream() ? 8192 : 4096; }
 
-// The activations that meet a panel in one visit. They have to stay in the second-level cache.
-size_t sweep_bytes() { return std::clamp<size_t>(cache_bytes(2) / 2, 256 << 10, 512 << 10); }
+// From how many tokens on they are a batch. A Zen 4 reads memory faster past its last-level cache,
+// which only the plain tiles do.
+int batch_tokens(const Variant& variant) {
+    return is_zen4_or_later() ? 2 * variant.tile_tokens + 1 : variant.batch_tokens;
+}
 
 struct Token {
     int64_t matrix;
@@ -26,11 +27,13 @@ struct Token {
     float* output;
 };
 
-// Tokens of one matrix that meet each of its panels in turn, as a run of tiles.
+// Tokens of one matrix that meet each of its panels in turn: a few tiles, or one batch.
 struct Sweep {
     int64_t matrix;
-    int first_tile, tiles;
+    size_t first_tile;
+    int tiles;
     int panels;  // that a tile takes at a time
+    bool is_batch;
 };
 
 struct TileTokens {
@@ -66,33 +69,50 @@ struct Plan {
         if (experts) std::ranges::stable_sort(tokens, {}, &Token::matrix);
     }
 
-    void divide(int64_t sweep_tiles, const Variant& variant, size_t panel_bytes) {
+    void divide(const Variant& variant, size_t panel_bytes) {
         outputs.clear();
         tile_of.clear();
         tiles.clear();
         sweeps.clear();
+        for (const Token& token : tokens) outputs.push_back(token.output);
         const int64_t count = tokens.size();
         for (int64_t first = 0, end = 0; first < count; first = end) {
-            const int64_t matrix = tokens[first].matrix;
-            int64_t left = 0;
-            while (first + left < count && tokens[first + left].matrix == matrix) ++left;
-            // A short last sweep would wait for memory, so all get about as many tiles.
-            const int64_t tiles_left = divide_up(left, variant.tile_tokens);
-            const int parts = divide_up(tiles_left, divide_up(tiles_left, sweep_tiles));
-            const int size = std::min<int64_t>(left, parts * variant.tile_tokens);
-            for (; end < first + size; ++end) outputs.push_back(tokens[end].output);
-            const int panels = size / parts >= variant.pairing_tokens ? 2 : 1;
-            const size_t bytes = panels * panel_bytes;
-            sweeps.push_back({matrix, static_cast<int>(tiles.size()), parts, panels});
-            for (int part = 0; part < parts; ++part) {
-                const int begin = size * part / parts, length = size * (part + 1) / parts - begin;
-                // Several tiles take turns to fetch the next panels, so memory is busy during each.
-                const size_t offset =
-                    parts * panels == 1 ? prefetch_bytes() : bytes + bytes * part / parts;
-                tile_of.insert(tile_of.end(), length, tiles.size());
-                tiles.push_back({first + begin, length, offset, (kCacheLine - 1u) / parts + 1});
+            while (end < count && tokens[end].matrix == tokens[first].matrix) ++end;
+            if (end - first >= batch_tokens(variant)) {
+                add_batches(first, end - first, variant);
+            } else {
+                add_tiles(first, end - first, variant, panel_bytes);
             }
         }
+    }
+
+  private:
+    void add_batches(int64_t first, int64_t size, const Variant& variant) {
+        const int64_t parts = divide_up(size, kMaxBatchTokens);
+        for (int64_t part = 0; part < parts; ++part) {
+            const int64_t begin = size * part / parts, end = size * (part + 1) / parts;
+            sweeps.push_back({tokens[first].matrix, tiles.size(), 1, variant.batch_panels, true});
+            add_tile({first + begin, static_cast<int>(end - begin), 0, 0});
+        }
+    }
+
+    void add_tiles(int64_t first, int size, const Variant& variant, size_t panel_bytes) {
+        const int parts = divide_up(size, variant.tile_tokens);
+        const int panels = size / parts >= variant.pairing_tokens ? 2 : 1;
+        const size_t bytes = panels * panel_bytes;
+        sweeps.push_back({tokens[first].matrix, tiles.size(), parts, panels, false});
+        for (int part = 0; part < parts; ++part) {
+            const int begin = size * part / parts, end = size * (part + 1) / parts;
+            // Several tiles take turns to fetch the next panels, so memory is busy during each.
+            const size_t offset =
+                parts * panels == 1 ? prefetch_bytes() : bytes + bytes * part / parts;
+            add_tile({first + begin, end - begin, offset, (kCacheLine - 1u) / parts + 1});
+        }
+    }
+
+    void add_tile(const TileTokens& tile) {
+        tile_of.insert(tile_of.end(), tile.count, tiles.size());
+        tiles.push_back(tile);
     }
 };
 
@@ -107,13 +127,11 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
                      char* activations, Team& team, Worker worker) {
     const ProductKernel& kernel = *variant.product(panels.type());
     const size_t token_bytes = panels.blocks * kernel.activation_bytes;
-    const int64_t sweep_tiles =
-        std::max<size_t>(2, sweep_bytes() / token_bytes / variant.tile_tokens);
 
     thread_local Plan thread_plan;
     Plan& plan = thread_plan;
     plan.list_tokens(node);
-    plan.divide(sweep_tiles, variant, panels.panel_bytes);
+    plan.divide(variant, panels.panel_bytes);
 
     const int64_t unpacked = panels.packed() ? 0 : panels.count;
     team.prepare.share_and_wait(worker, unpacked + plan.tokens.size(), [&](int64_t item) {
@@ -129,14 +147,13 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     const int widest = std::ranges::max(plan.sweeps, {}, &Sweep::panels).panels;
     const int64_t item_panels =
         widest * std::max<size_t>(1, kItemBytes / panels.panel_bytes / widest);
-    const uint32_t sweep_items = (panels.per_matrix - 1) / item_panels + 1;
+    const uint32_t sweep_items = divide_up(panels.per_matrix, item_panels);
     const size_t item_bytes = item_panels * panels.panel_bytes;
     // A full tile is limited by arithmetic, and gains nothing from faster memory.
     const bool fetches_items = !prefers_one_stream() &&
                                sweep_items >= kLongShareItems * worker.count &&
                                plan.tiles[0].count < variant.tile_tokens;
-    const bool bypasses_cache =
-        plan.sweeps[0].tiles <= kMostBypassingTiles && should_bypass_cache(panels.store.bytes());
+    const bool bypasses_cache = should_bypass_cache(panels.store.bytes());
     team.compute.share(worker, plan.sweeps.size() * sweep_items, [&](uint32_t item) {
         const Sweep& sweep = plan.sweeps[item / sweep_items];
         const int64_t first = item % sweep_items * item_panels;
@@ -146,13 +163,15 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
             const char* panel = panels.panel(sweep.matrix * panels.per_matrix + i);
             const size_t done = (i - first) * panels.panel_bytes;
             const Prefetch next_item{panel - done + item_bytes + done / kStreams,
-                                     kCacheLine / kStreams + 1, item_bytes / kStreams,
-                                     bypasses_cache};
+                                     kCacheLine / kStreams + 1, item_bytes / kStreams, false};
             for (const TileTokens& tile :
                  std::span(plan.tiles).subspan(sweep.first_tile, sweep.tiles)) {
-                kernel.multiply[tile.count - 1]({
+                const auto multiply =
+                    sweep.is_batch ? kernel.multiply_batch : kernel.multiply[tile.count - 1];
+                multiply({
                     .panel = panel,
                     .blocks = panels.blocks,
+                    .tokens = tile.count,
                     .activations = activations + tile.first * token_bytes,
                     .outputs = &plan.outputs[tile.first],
                     .first_row = i * kLanes,

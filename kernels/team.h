@@ -9,8 +9,6 @@
 
 namespace paceline {
 
-inline int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
-
 // A thread's view of the node that it is working on.
 struct Worker {
     int index, count;

@@ -6,13 +6,15 @@
 // The arithmetic, written once in the vocabulary of that header.
 #include "attend.h"
 #include "limits_probe.h"
-#include "tile.h"
+#include "multiply.h"
 
 namespace paceline {
 
 extern const Variant VARIANT = {
     .tile_tokens = kTileTokens,
     .pairing_tokens = kPairingTokens,
+    .batch_tokens = kBatchTokens,
+    .batch_panels = kBatchPanels,
     .product = [](ggml::Type type) { return find_product(Formats{}, type); },
     .attention_scratch = [](const AttentionTask& task) { return Scratch(task, nullptr).bytes; },
     .attend = attend,

@@ -8,9 +8,13 @@
 namespace paceline {
 
 inline constexpr int kMaxTileTokens = 16;
+inline constexpr int kMaxBatchTokens = 256;
 inline constexpr int kCacheLine = 64;
 // A Zen 3 core reads three long runs about a tenth faster than one, but short ones more slowly.
 inline constexpr int kStreams = 3;
+
+// Static, like all that the variants compile: see variant.cpp.
+static inline int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 
 // Weights to fetch during a tile, in kStreams runs side by side.
 struct Prefetch {
@@ -20,10 +24,12 @@ struct Prefetch {
     bool bypasses_cache;
 };
 
-// One panel against a few tokens, or two adjacent ones against `pairing_tokens` or more.
+// One panel against a few tokens, two adjacent ones against `pairing_tokens` or more, or
+// `batch_panels` against a batch, which plans its own prefetches.
 struct Tile {
     const char* panel;
     int64_t blocks;
+    int tokens;
     const char* activations;  // [block][token]
     float* const* outputs;    // one row for each token
     int64_t first_row;
@@ -36,6 +42,7 @@ struct ProductKernel {
     size_t activation_bytes;  // of one token and block
     void (*quantize)(const float* values, int64_t count, char* activations, size_t block_stride);
     void (*multiply[kMaxTileTokens])(const Tile&);  // by number of tokens, less one
+    void (*multiply_batch)(const Tile&);
 };
 
 // One head of one token.
@@ -68,7 +75,7 @@ struct AttentionTask {
 };
 
 struct Variant {
-    int tile_tokens, pairing_tokens;
+    int tile_tokens, pairing_tokens, batch_tokens, batch_panels;
     const ProductKernel* (*product)(ggml::Type type);
     size_t (*attention_scratch)(const AttentionTask& task);
     void (*attend)(const AttentionTask& task, char* scratch);

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kTileTokens = 4;
 constexpr int kPairingTokens = kTileTokens + 1;
+constexpr int kBatchTokens = 7;
+constexpr int kBatchPanels = 1, kBatchTileTokens = 4;
 constexpr int kValueSums = 2;
 constexpr bool kSignedCodes = false;
 
@@ -66,6 +68,11 @@ inline void store_bytes(int8_t* target, Ints x) {
     const __m128i bytes =
         _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm_shuffle_epi32(bytes, 0xd8));
+}
+
+template <class Vector>
+inline Vector held(Vector x) {
+    return x;
 }
 
 inline Ints splat(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
@@ -165,6 +172,7 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
 #ifdef PACELINE_VNNI
 
 constexpr bool kNarrowSums = false;
+constexpr bool kScalesShorts = true;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return BOTH3(_mm256_dpbusd_avx_epi32, partial, codes, quad);
@@ -181,6 +189,7 @@ inline Ints spread_byte(Ints x) {
 #else
 
 constexpr bool kNarrowSums = true;
+constexpr bool kScalesShorts = false;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     const Ints products = BOTH2(_mm256_maddubs_epi16, codes, quad);

@@ -7,6 +7,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 8;
+constexpr int kBatchPanels = 4, kBatchTileTokens = 3;
 constexpr int kValueSums = 8;
 constexpr bool kSignedCodes = false;
 
@@ -31,6 +32,15 @@ inline void store(double* target, Doubles x) {
 }
 inline void store_bytes(int8_t* target, Ints x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtsepi32_epi8(x));
+}
+
+// GCC would load a value again for each use, and loads are scarcer than multiplications.
+template <class Vector>
+inline Vector held(Vector x) {
+#ifndef PACELINE_EMULATED
+    asm("" : "+v"(x));
+#endif
+    return x;
 }
 
 inline Ints splat(int32_t x) { return _mm512_set1_epi32(x); }
@@ -115,7 +125,9 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
 #ifdef PACELINE_VNNI
 
 constexpr bool kNarrowSums = false;
+constexpr bool kScalesShorts = true;
 constexpr int kPairingTokens = kTileTokens + 1;
+constexpr int kBatchTokens = 5;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return _mm512_dpbusd_epi32(partial, codes, quad);
@@ -138,8 +150,10 @@ inline Ints spread_byte(Ints x) {
 #else
 
 constexpr bool kNarrowSums = true;
+constexpr bool kScalesShorts = false;
 // A broadcast is an instruction of its own here, so it pays to share it between two panels.
 constexpr int kPairingTokens = 4;
+constexpr int kBatchTokens = kTileTokens + 1;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return _mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, quad));

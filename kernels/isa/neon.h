@@ -10,8 +10,11 @@ namespace {
 
 constexpr int kTileTokens = 4;
 constexpr int kPairingTokens = kTileTokens + 1;
+constexpr int kBatchTokens = 9;
+constexpr int kBatchPanels = 1, kBatchTileTokens = 4;
 constexpr int kValueSums = 2;
 constexpr bool kNarrowSums = false;
+constexpr bool kScalesShorts = false;
 constexpr bool kSignedCodes = true;
 
 struct Ints {
@@ -81,6 +84,11 @@ INLINE void store_bytes(int8_t* target, Ints x) {
     const int8x16_t low = vuzp1q_s8(as_bytes(x.part[0]), as_bytes(x.part[1]));
     const int8x16_t high = vuzp1q_s8(as_bytes(x.part[2]), as_bytes(x.part[3]));
     vst1q_s8(target, vuzp1q_s8(low, high));
+}
+
+template <class Vector>
+inline Vector held(Vector x) {
+    return x;
 }
 
 INLINE Ints splat(int32_t x) { return FOUR(vdupq_n_s32(x)); }

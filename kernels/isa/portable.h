@@ -12,11 +12,16 @@ namespace {
 constexpr int kTileTokens = 2;
 // From how many tokens on a tile takes two panels: here, never.
 constexpr int kPairingTokens = kTileTokens + 1;
+// From how many tokens on it pays to keep unpacked weights, and the tile that then reads them.
+constexpr int kBatchTokens = 5;
+constexpr int kBatchPanels = 1, kBatchTileTokens = 2;
 constexpr int kValueSums = 1;  // Doubles that attention keeps in registers at a time
 
 // Whether `dot_bytes` adds up in the two 16-bit halves of a lane, which soon fill up, or in all of
 // its 32 bits.
 constexpr bool kNarrowSums = true;
+// Whether sums of 32 bits are scaled faster by `dot_shorts`, when they happen to fit in 16.
+constexpr bool kScalesShorts = false;
 // Whether it reads a code of 128 or more as negative.
 constexpr bool kSignedCodes = false;
 
@@ -50,6 +55,12 @@ inline Result each(LaneAt lane_at) {
     Result result{};
     for (int i = 0; i < 16; ++i) result[i] = lane_at(i);
     return result;
+}
+
+// Asks that a loaded vector stay in its register for all of its uses.
+template <class Lanes>
+inline Lanes held(Lanes x) {
+    return x;
 }
 
 inline Ints splat(int32_t x) { return Ints{} + static_cast<uint32_t>(x); }

@@ -78,6 +78,32 @@ def test_the_largest_codes_overflow_no_sum(type_name, byte, portable, vector_ker
     assert_close(result, weights, inputs.astype(np.float64), 1e-5)
 
 
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q5_K", "Q6_K", "Q3_K", "Q2_K", "IQ4_XS"])
+@pytest.mark.parametrize("byte", [0x00, 0xFF, 0x80])
+@pytest.mark.parametrize("run", [0, 5, 15])
+def test_sums_are_right_on_both_sides_of_16_bits(type_name, byte, run, vector_kernels):
+    weights, _ = operands(type_name, 1)
+    weights.data.reshape(-1, GGML_QUANT_SIZES[weights.type][1])[:, CODES[type_name]] = byte
+    # Whole tiles of like tokens, since one large token sends its tile the long way.
+    levels = np.repeat(np.arange(-127, 128), 6)
+    inputs = np.zeros((len(levels), 512), np.float32)
+    inputs[:, 16 * (run ^ 2)] = inputs[:, 256] = 127
+    for half in (run, run ^ 1):
+        inputs[:, 16 * half : 16 * half + 16] = levels[:, None]
+    assert_close(multiply(weights, inputs, vector_kernels), weights, inputs.astype(float), 1e-5)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q8_0", "Q6_K", "F16"])
+@pytest.mark.parametrize("rows", [1, 16, 64, 65, 113])
+def test_a_batch_equals_its_tokens_at_any_shape(type_name, rows, vector_kernels):
+    random = np.random.default_rng(rows)
+    columns = {"Q6_K": 768, "F16": 151}.get(type_name, 608)  # the last group of blocks is short
+    weights = Stored.of(random.normal(size=(rows, columns)), type_name)
+    inputs = random.normal(size=(259, columns)).astype(np.float32)
+    pairs = [multiply(weights, inputs[i : i + 2], vector_kernels, 1) for i in range(0, 259, 2)]
+    assert multiply(weights, inputs, vector_kernels).tobytes() == np.vstack(pairs).tobytes()
+
+
 @pytest.mark.parametrize("type_name", ["Q4_K", "F32"])
 def test_a_long_batch_on_many_threads_equals_single_tokens(type_name, fastest):
     weights, inputs = operands(type_name, 2000)  # more than one sweep holds
