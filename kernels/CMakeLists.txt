@@ -3,6 +3,7 @@ project(paceline_kernels LANGUAGES CXX)
 include(CheckCXXCompilerFlag)
 
 set(PACELINE_SIMDE "" CACHE PATH "Emulate the x86 instruction sets with the SIMDe headers found here")
+set(PACELINE_SETS "" CACHE STRING "The vector instruction sets to compile, if not all")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,6 +27,9 @@ target_include_directories(compute PUBLIC .)
 
 # variant.cpp is compiled once for each instruction set.
 function(add_variant name header)
+    if(PACELINE_SETS AND NOT name IN_LIST PACELINE_SETS AND NOT name STREQUAL "portable")
+        return()
+    endif()
     add_library(${name} OBJECT variant.cpp)
     target_compile_definitions(${name} PRIVATE VARIANT=${name} VARIANT_HEADER="isa/${header}")
     if(name MATCHES vnni)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "common.h"
 
@@ -86,10 +87,13 @@ constexpr int code_offset(int bits) {
 // For weights whose codes have an offset: where the sum of each run of values starts.
 template <int Values, int RunValues, int Bits>
 struct WithStarts {
+    static constexpr bool kMayBeShort = (Values > kStepValues) && Bits < 8;
+
     int8_t bytes[Values];
     int32_t starts[Values / RunValues];
     float scale;
-    bool has_short_sums;
+    struct Never {};
+    [[no_unique_address]] std::conditional_t<kMayBeShort, bool, Never> has_short_sums;
 
     // Where runs take the parts of the codes, the first has all of the offset.
     int32_t start(int step, int run) const {
@@ -103,7 +107,7 @@ struct WithStarts {
         for (int run = 0; run < Values / RunValues; ++run) {
             starts[run] = cancel_offset(code_offset(Bits), add_run<RunValues>(codes, run));
         }
-        if constexpr (Values > kStepValues) {
+        if constexpr (kMayBeShort) {
             has_short_sums = are_short<RunValues, -(1 << (Bits - 1)), (1 << (Bits - 1)) - 1>(codes);
         }
     }
@@ -112,6 +116,8 @@ struct WithStarts {
 // For weights with a min in each run of values: what to multiply it by.
 template <int RunValues, int Bits>
 struct WithSums {
+    static constexpr bool kMayBeShort = true;
+
     int8_t bytes[256];
     int16_t sums[256 / RunValues];  // in the order in which the mins are unpacked
     float scale;
@@ -122,10 +128,10 @@ struct WithSums {
     void fill(const float* values, int) {
         Ints codes[16];
         scale = quantize_values<256>(values, bytes, codes);
-        float by_run[kLanes];
-        store(by_run, add_runs<RunValues>(codes, [](Floats x) { return x; }));
+        const auto by_run = std::bit_cast<std::array<int32_t, kLanes>>(
+            round_to_ints(add_runs<RunValues>(codes, [](Floats x) { return x; })));
         for (int run = 0; run < 256 / RunValues; ++run) {
-            sums[run / 4 * 4 + kInPairs[run % 4]] = static_cast<int16_t>(by_run[run]);
+            sums[run / 4 * 4 + kInPairs[run % 4]] = by_run[run];
         }
         has_short_sums = are_short<RunValues, 0, (1 << Bits) - 1>(codes);
     }

@@ -75,10 +75,11 @@ ALWAYS_INLINE inline void each_bit(uint32_t bits, Body body) {
 
 // Carves a task's working memory out of one buffer. Columns are taken in blocks of sixteen.
 struct Scratch {
-    int64_t blocks, key_width, value_width;
+    int64_t blocks, score_stride, key_width, value_width;
     size_t bytes = 0;
     float* queries;        // [query][key_width]
     float* scores;         // [query][block][lane], then the weights before they are normalised
+    uint16_t* present;     // [block], a bit for each column that has a cell
     uint16_t* seen;        // [query][block], a bit for each column that counts
     double* inverse_sums;  // [query]
     double* sums;          // [query][value_width]
@@ -87,6 +88,7 @@ struct Scratch {
 
     Scratch(const AttentionTask& task, char* buffer)
         : blocks(chunks_of(task.columns)),
+          score_stride((blocks | 1) * kLanes),  // or all queries would share a few cache sets
           key_width(chunks_of(task.keys.head_size) * kLanes),
           value_width(chunks_of(task.values.head_size) * kLanes) {
         const auto carve = [&]<class T>(T*& part, int64_t count) {
@@ -94,7 +96,8 @@ struct Scratch {
             bytes += (count * sizeof(T) + kCacheLine - 1) / kCacheLine * kCacheLine;
         };
         carve(queries, task.query_count * key_width);
-        carve(scores, task.query_count * blocks * kLanes);
+        carve(scores, task.query_count * score_stride);
+        carve(present, blocks);
         carve(seen, task.query_count * blocks);
         carve(inverse_sums, task.query_count);
         carve(sums, task.query_count * value_width);
@@ -111,6 +114,7 @@ class Attention {
 
     void run() {
         for (int q = 0; q < task_.query_count; ++q) prepare(q);
+        find_seen();
         sweep(task_.keys, [&](auto... block) ALWAYS_INLINE { score_block(block...); });
         for (int q = 0; q < task_.query_count; ++q) weigh(q);
         sweep(task_.values, [&](auto... block) ALWAYS_INLINE { add_block(block...); });
@@ -139,7 +143,7 @@ class Attention {
         return scratch_.seen[block * task_.query_count + q];
     }
     float* scores(int q, int64_t block) const {
-        return scratch_.scores + (q * scratch_.blocks + block) * kLanes;
+        return scratch_.scores + q * scratch_.score_stride + block * kLanes;
     }
     Floats mask(int q, int64_t block) const {
         const uint16_t* row = task_.queries[q].mask;
@@ -173,18 +177,27 @@ class Attention {
 
     void prepare(int q) {
         float* padded = scratch_.queries + q * scratch_.key_width;
-        std::memset(padded, 0, scratch_.key_width * sizeof(float));
-        std::memcpy(padded, task_.queries[q].values, task_.keys.head_size * sizeof(float));
-        // A token's heads mostly share its mask.
-        int alike = 0;
-        while (task_.queries[alike].mask != task_.queries[q].mask) ++alike;
+        const int64_t size = Chunks ? Chunks * kLanes : task_.keys.head_size;
+        std::memcpy(padded, task_.queries[q].values, size * sizeof(float));
+        std::fill(padded + size, padded + key_chunks() * kLanes, 0.0f);
+        double* sums = scratch_.sums + q * scratch_.value_width;
+        for (int c = 0; c < value_chunks(); ++c) store(sums + c * kLanes, splat(kGridAnchor));
+    }
+
+    void find_seen() {
+        uint16_t* present = scratch_.present;
         for (int64_t block = 0; block < scratch_.blocks; ++block) {
-            seen(q, block) = alike < q ? seen(alike, block)
-                                       : greater(mask(q, block), splat(kMinusInfinity)) &
-                                             columns_with_cells(block);
+            present[block] = columns_with_cells(block);
         }
-        for (int64_t i = 0; i < scratch_.value_width; ++i) {
-            scratch_.sums[q * scratch_.value_width + i] = kGridAnchor;
+        for (int q = 0; q < task_.query_count; ++q) {
+            // A token's heads mostly share its mask.
+            int alike = 0;
+            while (task_.queries[alike].mask != task_.queries[q].mask) ++alike;
+            for (int64_t block = 0; block < scratch_.blocks; ++block) {
+                uint32_t bits = alike < q ? seen(alike, block) : present[block];
+                if (bits && alike == q) bits &= greater(mask(q, block), splat(kMinusInfinity));
+                seen(q, block) = bits;
+            }
         }
     }
 
@@ -236,12 +249,15 @@ class Attention {
         return wanted;
     }
 
-    // Divides the queries that see any of a block into groups that see the same columns of it.
-    template <int Most, class Visit>
+    // Groups the queries that see any of a block. Those that must agree see the same columns of it.
+    template <int Most, bool MustAgree, class Visit>
     ALWAYS_INLINE void each_group(int first, int last, int64_t block, Visit visit) const {
         for (int q = first, count; q < last; q += count) {
             const int most = std::min(Most, last - q);
-            for (count = 1; count < most && seen(q + count, block) == seen(q, block);) ++count;
+            const auto joins = [&](uint16_t bits) ALWAYS_INLINE {
+                return MustAgree ? bits == seen(q, block) : !bits == !seen(q, block);
+            };
+            for (count = 1; count < most && joins(seen(q + count, block));) ++count;
             if (!seen(q, block)) continue;
             with_count<Most>(count, [&](auto size) ALWAYS_INLINE { visit(q, size); });
         }
@@ -251,7 +267,7 @@ class Attention {
     // pays to convert the block once.
     ALWAYS_INLINE void score_block(int first, int last, int64_t block, uint32_t, Rows rows) {
         const auto score_all = [&](auto key_at) ALWAYS_INLINE {
-            each_group<kKeyQueries>(first, last, block, [&](int q, auto size) ALWAYS_INLINE {
+            each_group<kKeyQueries, false>(first, last, block, [&](int q, auto size) ALWAYS_INLINE {
                 score<size>(q, block, key_at);
             });
         };
@@ -327,9 +343,9 @@ class Attention {
 
     ALWAYS_INLINE void add_block(int first, int last, int64_t block, uint32_t wanted, Rows rows) {
         const auto add_all = [&](auto value_at) ALWAYS_INLINE {
-            each_group<kValueQueries>(first, last, block, [&](int q, auto size) ALWAYS_INLINE {
-                add_values<size>(q, block, value_at);
-            });
+            each_group<kValueQueries, true>(
+                first, last, block,
+                [&](int q, auto size) ALWAYS_INLINE { add_values<size>(q, block, value_at); });
         };
         const auto cached = [&](int64_t lane, int64_t chunk) ALWAYS_INLINE {
             return to_doubles(load(task_.values, rows, lane, chunk, task_.fetches_near));
@@ -381,8 +397,9 @@ class Attention {
 
     void finish(int q) {
         const double* sums = scratch_.sums + q * scratch_.value_width;
-        for (int i = 0; i < task_.values.head_size; ++i) {
-            task_.queries[q].output[i] = static_cast<float>(sums[i] - kGridAnchor);
+        float* output = task_.queries[q].output;
+        for (int i = 0, size = task_.values.head_size; i < size; ++i) {
+            output[i] = static_cast<float>(sums[i] - kGridAnchor);
         }
     }
 };

@@ -17,13 +17,20 @@ namespace paceline {
 extern const Variant portable, avx2, avx_vnni, avx512, avx512_vnni, neon;
 
 const Variant* find_variant(std::string_view name) {
-#ifdef HAS_avx2
+#if defined(__x86_64__) || defined(PACELINE_EMULATED)
 #define SUPPORTS __builtin_cpu_supports
     const bool has_avx2 = CPU_HAS(SUPPORTS("avx2") && SUPPORTS("fma") && SUPPORTS("bmi"));
-    const bool has_avx512 = has_avx2 && CPU_HAS(SUPPORTS("avx512f") && SUPPORTS("avx512bw") &&
-                                                SUPPORTS("avx512dq") && SUPPORTS("avx512vl"));
+    [[maybe_unused]] const bool has_avx512 =
+        has_avx2 && CPU_HAS(SUPPORTS("avx512f") && SUPPORTS("avx512bw") && SUPPORTS("avx512dq") &&
+                            SUPPORTS("avx512vl"));
+#endif
+#ifdef HAS_avx512_vnni
     if (name == "avx512-vnni" && has_avx512 && CPU_HAS(SUPPORTS("avx512vnni"))) return &avx512_vnni;
+#endif
+#ifdef HAS_avx512
     if (name == "avx512" && has_avx512) return &avx512;
+#endif
+#ifdef HAS_avx2
     if (name == "avx2" && has_avx2) return &avx2;
 #endif
 #ifdef HAS_avx_vnni

@@ -1,6 +1,8 @@
 // Loops that do nothing but read or multiply, to measure what the machine can do at best.
 #pragma once
 
+#include <algorithm>
+
 #include "common.h"
 
 namespace paceline {
@@ -22,7 +24,8 @@ int32_t read_memory(const char* data, size_t bytes, int streams, bool bypasses_c
 }
 
 int32_t multiply_bytes(int64_t multiply_adds) {
-    constexpr int kChains = kTileTokens + kTileTokens / 2;  // enough to hide the latency
+    // Enough to hide the latency.
+    constexpr int kChains = std::max(kTileTokens * 3 / 2, kBatchPanels * kBatchTileTokens);
     // Lanes that start alike would be computed once, where a vector takes several registers.
     int32_t starts[kLanes + kChains];
     for (int i = 0; i < kLanes + kChains; ++i) starts[i] = i * i * i;

@@ -27,6 +27,9 @@ inline bool is_zen4_or_later() {
 // A Skylake reads fastest in several streams, but a Zen 5 is a fifth faster in one.
 inline bool prefers_one_stream() { return is_amd(); }
 
+// An Ice Lake loads little more than one full vector in a cycle, while it multiplies two.
+inline bool is_short_of_loads() { return !is_amd(); }
+
 // Whether it has room for enough lines on their way into the first-level cache.
 inline bool can_fetch_near() { return is_zen4_or_later(); }
 

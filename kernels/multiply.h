@@ -6,10 +6,9 @@
 namespace paceline {
 namespace {
 
-// Unpacks each vector as it is needed. It fetches StepBytes ahead at every step, so that memory
-// never waits for the arithmetic.
+// Fetches StepBytes ahead at every step, so that memory never waits for the arithmetic.
 template <size_t StepBytes>
-struct Stream {
+struct Stream : Packed {
     Prefetch& ahead;
 
     ALWAYS_INLINE void on_step() const {
@@ -26,30 +25,20 @@ struct Stream {
         }
         ahead.start += advance;
     }
-    template <class Unpack>
-    ALWAYS_INLINE static Ints vector(int, int, Unpack unpack) {
-        return unpack();
-    }
 };
-
-// Tokens that need several tiles fill each at least half, and all of those must be alike.
-static_assert(kPairingTokens > kTileTokens || kPairingTokens <= (kTileTokens + 1) / 2);
 
 template <class Block, int Tokens>
 void multiply(const Tile& tile) {
-    constexpr int kPanels = Tokens >= kPairingTokens ? 2 : 1;
-    constexpr size_t kStepBytes = kPanels * sizeof(Block) / Weights<Block>::kSteps;
-    const Block* panels[kPanels];
-    unroll<kPanels>([&](int p) ALWAYS_INLINE { panels[p] = find_panel<Block>(tile, p); });
+    constexpr size_t kStepBytes = sizeof(Block) / Weights<Block>::kSteps;
+    const auto* blocks = reinterpret_cast<const Block*>(tile.panel);
     const auto* tokens = reinterpret_cast<const Activations<Block>*>(tile.activations);
     Prefetch ahead = tile.prefetch;
-    Floats totals[Tokens][kPanels];
-    unroll<Tokens * kPanels>([&](int i)
-                                 ALWAYS_INLINE { totals[i / kPanels][i % kPanels] = splat(0.0f); });
+    Floats totals[Tokens][1];
+    unroll<Tokens>([&](int t) ALWAYS_INLINE { totals[t][0] = splat(0.0f); });
     for (int64_t i = 0; i < tile.blocks; ++i) {
-        Weights<Block> weights[kPanels];
-        unroll<kPanels>([&](int p) ALWAYS_INLINE { weights[p].read(panels[p][i]); });
-        add_block<kPanels, Tokens>(totals, weights, tokens + i * Tokens, Stream<kStepBytes>{ahead});
+        Weights<Block> weights;
+        weights.read(blocks[i]);
+        add_block<1, Tokens>(totals, &weights, tokens + i * Tokens, Stream<kStepBytes>{{}, ahead});
     }
     unroll<Tokens>([&](int t) ALWAYS_INLINE { store_totals(tile, t, totals[t]); });
 }

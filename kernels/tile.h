@@ -22,6 +22,15 @@ ALWAYS_INLINE inline Ints dot_bytes(Ints partial, Ints codes, const Byte* quad) 
     return dot_bytes(partial, codes, splat_word(quad));
 }
 
+// Unpacks each vector as it is needed.
+struct Packed {
+    ALWAYS_INLINE static void on_step() {}
+    template <class Unpack>
+    ALWAYS_INLINE static Ints vector(int, int, Unpack unpack) {
+        return unpack();
+    }
+};
+
 // A Source has `on_step()`, to spread prefetches among the arithmetic, and `vector(panel, index,
 // unpack)`, which gives a block's quad or column: from `unpack()`, or from where it has kept it.
 template <class Block, int Panels, int Tokens, class Source>
@@ -42,7 +51,13 @@ class BlockProduct {
     }
 
   private:
+    template <class, int, int, class>
+    friend class BlockProduct;
     using Sums = Ints[Panels][Tokens];
+
+    // A run's sum nearly always fits in 16 bits, where one instruction scales it and adds it.
+    static constexpr bool kHopesForShorts =
+        kScalesShorts && requires { requires Token::kMayBeShort; };
 
     const Weights<Block>* weights_;
     const Token* tokens_;
@@ -57,7 +72,10 @@ class BlockProduct {
     template <class VectorAt, class Body>
     ALWAYS_INLINE static void each_with(VectorAt vector_at, Body body) {
         decltype(vector_at(0)) vectors[Panels];
-        unroll<Panels>([&](int p) ALWAYS_INLINE { vectors[p] = held(vector_at(p)); });
+        unroll<Panels>([&](int p) ALWAYS_INLINE {
+            vectors[p] = vector_at(p);
+            if constexpr (Panels > 1) vectors[p] = held(vectors[p]);
+        });
         each([&](int p, int t) ALWAYS_INLINE { body(p, t, vectors[p]); });
     }
 
@@ -80,7 +98,8 @@ class BlockProduct {
 
     ALWAYS_INLINE void add_codes(Floats (*totals)[Panels]) {
         Sums sums, mins;
-        add_steps(sums);
+        add_steps<kNarrowSums || kHopesForShorts>(sums);
+        if constexpr (kHopesForShorts) redo_unless_short(sums);
         if constexpr (Shape::kMinPairs > 0) add_mins(mins);
         Floats token_scales[Tokens];
         unroll<Tokens>([&](int t) ALWAYS_INLINE { token_scales[t] = splat(tokens_[t].scale); });
@@ -99,12 +118,24 @@ class BlockProduct {
         });
     }
 
+    // Rare, and kept out of the steps' loop, where a branch would push the sums out of registers.
+    ALWAYS_INLINE void redo_unless_short(Sums& sums) {
+        bool are_short = true;
+        unroll<Tokens>([&](int t) ALWAYS_INLINE { are_short &= tokens_[t].has_short_sums; });
+        if (are_short) [[likely]]
+            return;
+        Ints redone[Panels * Tokens][1][1];
+#pragma GCC unroll 1
+        for (int i = 0; i < Panels * Tokens; ++i) {
+            BlockProduct<Block, 1, 1, Packed> one(weights_ + i % Panels, tokens_ + i / Panels, {});
+            one.template add_steps<false>(redone[i]);
+        }
+        each([&](int p, int t) ALWAYS_INLINE { sums[p][t] = redone[t * Panels + p][0][0]; });
+    }
+
+    template <bool AsShorts>
     ALWAYS_INLINE void add_steps(Sums& sums) {
         each([&](int p, int t) ALWAYS_INLINE { sums[p][t] = splat(0); });
-        bool are_short = kScalesShorts;
-        if constexpr (kScalesShorts && Shape::kSteps > 1) {
-            unroll<Tokens>([&](int t) ALWAYS_INLINE { are_short &= tokens_[t].has_short_sums; });
-        }
 #pragma GCC unroll 1  // unrolled, the loop outgrows the CPU's cache of decoded instructions
         for (int step = 0; step < Shape::kSteps; ++step) {
             source_.on_step();
@@ -113,7 +144,7 @@ class BlockProduct {
                 if constexpr (run > 0 && Shape::kRunQuads == kStepQuads) asm("" : "+r"(tokens_));
                 Sums partials;
                 add_run<run>(partials, step);
-                scale_run(sums, partials, step, run, are_short);
+                scale_run<AsShorts>(sums, partials, step, run);
             });
         }
     }
@@ -139,18 +170,18 @@ class BlockProduct {
         });
     }
 
-    ALWAYS_INLINE void scale_run(Sums& sums, const Sums& partials, int step, int run,
-                                 bool are_short) {
+    template <bool AsShorts>
+    ALWAYS_INLINE void scale_run(Sums& sums, const Sums& partials, int step, int run) {
         const auto factor = [&](int p) ALWAYS_INLINE { return weights_[p].factor(step, run); };
-        if constexpr (!kNarrowSums && Shape::kSteps == 1) {
-            each([&](int p, int t) ALWAYS_INLINE { sums[p][t] = partials[p][t]; });
-        } else if (__builtin_expect(kNarrowSums || are_short, true)) {
+        if constexpr (AsShorts) {
             each_with(factor, [&](int p, int t, Ints shorts) ALWAYS_INLINE {
                 sums[p][t] = dot_shorts(sums[p][t], partials[p][t], shorts);
             });
+        } else if constexpr (Shape::kSteps == 1) {
+            each([&](int p, int t) ALWAYS_INLINE { sums[p][t] = partials[p][t]; });
         } else {
-            each([&](int p, int t) ALWAYS_INLINE {
-                const Ints whole = kScalesShorts ? spread_byte<0>(factor(p)) : factor(p);
+            each_with(factor, [&](int p, int t, Ints whole) ALWAYS_INLINE {
+                if constexpr (kHopesForShorts) whole = spread_byte<0>(whole);
                 sums[p][t] = add(sums[p][t], mul(partials[p][t], whole));
             });
         }
@@ -171,13 +202,6 @@ template <int Panels, int Tokens, class Block, class Source>
 ALWAYS_INLINE inline void add_block(Floats (*totals)[Panels], const Weights<Block>* weights,
                                     const Activations<Block>* tokens, Source source) {
     BlockProduct<Block, Panels, Tokens, Source>(weights, tokens, source).add_to(totals);
-}
-
-// The last panel of a matrix stands in for those that a tile lacks.
-template <class Block>
-ALWAYS_INLINE inline const Block* find_panel(const Tile& tile, int index) {
-    const int64_t present = index * kLanes < tile.rows ? index : (tile.rows - 1) / kLanes;
-    return reinterpret_cast<const Block*>(tile.panel) + present * tile.blocks;
 }
 
 template <int Panels>

@@ -12,8 +12,6 @@ namespace paceline {
 
 extern const Variant VARIANT = {
     .tile_tokens = kTileTokens,
-    .pairing_tokens = kPairingTokens,
-    .batch_tokens = kBatchTokens,
     .batch_panels = kBatchPanels,
     .product = [](ggml::Type type) { return find_product(Formats{}, type); },
     .attention_scratch = [](const AttentionTask& task) { return Scratch(task, nullptr).bytes; },

@@ -7,7 +7,8 @@
 
 namespace paceline {
 
-inline constexpr int kMaxTileTokens = 16;
+inline constexpr int kMaxTileTokens = 8;
+inline constexpr int kFewTokens = 5;  // the most in a tile, where a CPU is short of loads
 inline constexpr int kMaxBatchTokens = 256;
 inline constexpr int kCacheLine = 64;
 // A Zen 3 core reads three long runs about a tenth faster than one, but short ones more slowly.
@@ -24,8 +25,7 @@ struct Prefetch {
     bool bypasses_cache;
 };
 
-// One panel against a few tokens, two adjacent ones against `pairing_tokens` or more, or
-// `batch_panels` against a batch, which plans its own prefetches.
+// One panel against a few tokens, or `batch_panels` against a batch, which ignores `prefetch`.
 struct Tile {
     const char* panel;
     int64_t blocks;
@@ -75,7 +75,7 @@ struct AttentionTask {
 };
 
 struct Variant {
-    int tile_tokens, pairing_tokens, batch_tokens, batch_panels;
+    int tile_tokens, batch_panels;
     const ProductKernel* (*product)(ggml::Type type);
     size_t (*attention_scratch)(const AttentionTask& task);
     void (*attend)(const AttentionTask& task, char* scratch);

@@ -20,13 +20,6 @@ struct Shape {
     static constexpr int kSteps = Steps, kRuns = Runs, kRunQuads = RunQuads, kMinPairs = MinPairs;
 };
 
-// A signed byte of each lane, in the form that scales a run's sum.
-template <int Byte>
-ALWAYS_INLINE inline Ints factor_from(Ints bytes) {
-    const Ints factor = spread_byte<Byte>(bytes);
-    return kScalesShorts ? bit_and(factor, splat(0xffff)) : factor;
-}
-
 // Bytes as the pairs of shorts that meet a token's sums.
 template <int Pair>
 ALWAYS_INLINE inline Ints pair_from(Ints bytes) {
@@ -133,7 +126,10 @@ struct Weights<HalfSteps<Type, Bits, ScaleBits>>
     ALWAYS_INLINE void read(const HalfSteps<Type, Bits, ScaleBits>& source) {
         Weights::EightSteps::read(source);
         unroll<16>([&](auto i) ALWAYS_INLINE {
-            this->factors[i] = factor_from<i % 4>(half_step_scales<i / 4>(source.half_step_scales));
+            Ints& factor = this->factors[i];
+            factor = spread_byte<i % 4>(half_step_scales<i / 4>(source.half_step_scales));
+            // As a short, it must not meet the upper half of a sum.
+            if constexpr (kScalesShorts) factor = bit_and(factor, splat(0xffff));
         });
     }
 };
@@ -145,7 +141,7 @@ struct Weights<TabulatedSteps> : EightSteps<TabulatedSteps, 1, 1> {
     ALWAYS_INLINE void read(const TabulatedSteps& source) {
         EightSteps::read(source);
         unroll<8>([&](auto i) ALWAYS_INLINE {
-            factors[i] = factor_from<i % 4>(step_scales<i / 4>(source));
+            factors[i] = spread_byte<i % 4>(step_scales<i / 4>(source));
         });
     }
     // A high nibble counts sixteen times, in each half of a narrow sum.

@@ -7,8 +7,6 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 4;
-constexpr int kPairingTokens = kTileTokens + 1;
-constexpr int kBatchTokens = 7;
 constexpr int kBatchPanels = 1, kBatchTileTokens = 4;
 constexpr int kValueSums = 2;
 constexpr bool kSignedCodes = false;
@@ -70,8 +68,8 @@ inline void store_bytes(int8_t* target, Ints x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm_shuffle_epi32(bytes, 0xd8));
 }
 
-template <class Vector>
-inline Vector held(Vector x) {
+template <class Lanes>
+inline Lanes held(Lanes x) {
     return x;
 }
 

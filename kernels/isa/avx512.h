@@ -6,7 +6,6 @@
 namespace paceline {
 namespace {
 
-constexpr int kTileTokens = 8;
 constexpr int kBatchPanels = 4, kBatchTileTokens = 3;
 constexpr int kValueSums = 8;
 constexpr bool kSignedCodes = false;
@@ -35,8 +34,8 @@ inline void store_bytes(int8_t* target, Ints x) {
 }
 
 // GCC would load a value again for each use, and loads are scarcer than multiplications.
-template <class Vector>
-inline Vector held(Vector x) {
+template <class Lanes>
+inline Lanes held(Lanes x) {
 #ifndef PACELINE_EMULATED
     asm("" : "+v"(x));
 #endif
@@ -124,10 +123,9 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
 
 #ifdef PACELINE_VNNI
 
+constexpr int kTileTokens = 8;
 constexpr bool kNarrowSums = false;
 constexpr bool kScalesShorts = true;
-constexpr int kPairingTokens = kTileTokens + 1;
-constexpr int kBatchTokens = 5;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return _mm512_dpbusd_epi32(partial, codes, quad);
@@ -149,11 +147,10 @@ inline Ints spread_byte(Ints x) {
 
 #else
 
+// A broadcast is an instruction of its own here, so it soon pays to share it among panels.
+constexpr int kTileTokens = 3;
 constexpr bool kNarrowSums = true;
 constexpr bool kScalesShorts = false;
-// A broadcast is an instruction of its own here, so it pays to share it between two panels.
-constexpr int kPairingTokens = 4;
-constexpr int kBatchTokens = kTileTokens + 1;
 
 inline Ints dot_bytes(Ints partial, Ints codes, Ints quad) {
     return _mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, quad));

@@ -9,8 +9,6 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 4;
-constexpr int kPairingTokens = kTileTokens + 1;
-constexpr int kBatchTokens = 9;
 constexpr int kBatchPanels = 1, kBatchTileTokens = 4;
 constexpr int kValueSums = 2;
 constexpr bool kNarrowSums = false;
@@ -86,8 +84,8 @@ INLINE void store_bytes(int8_t* target, Ints x) {
     vst1q_s8(target, vuzp1q_s8(low, high));
 }
 
-template <class Vector>
-inline Vector held(Vector x) {
+template <class Lanes>
+inline Lanes held(Lanes x) {
     return x;
 }
 

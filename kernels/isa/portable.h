@@ -10,10 +10,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileTokens = 2;
-// From how many tokens on a tile takes two panels: here, never.
-constexpr int kPairingTokens = kTileTokens + 1;
-// From how many tokens on it pays to keep unpacked weights, and the tile that then reads them.
-constexpr int kBatchTokens = 5;
+// The tile of a batch, which is any more tokens than that.
 constexpr int kBatchPanels = 1, kBatchTileTokens = 2;
 constexpr int kValueSums = 1;  // Doubles that attention keeps in registers at a time
 

@@ -20,17 +20,20 @@ def use_every_core():
 
 @pytest.fixture(scope="session")
 def emulated_library(tmp_path_factory):
-    """The kernels over SIMDe, built once for each state of their source."""
+    """The sets that this CPU lacks, over SIMDe, built once for each state of their source."""
+    lacking = [name for name in VECTOR_SETS if name not in kernel_library().instruction_sets]
+    sets = ";".join(lacking).replace("-", "_")
     files = sorted(path for path in SOURCE.rglob("*") if path.is_file())
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
-    library = cache_folder() / "emulated-kernels" / f"{digest}.so"
+    library = cache_folder() / "emulated-kernels" / f"{digest}-{'+'.join(lacking)}.so"
     library.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
             headers = os.environ.get("SIMDE_INCLUDE_DIR", "/usr/include")
             assert Path(headers, "simde").is_dir(), "install SIMDe (Debian's libsimde-dev)"
             build = tmp_path_factory.mktemp("emulated")
-            subprocess.run(["cmake", SOURCE, f"-DPACELINE_SIMDE={headers}"], cwd=build, check=True)
+            options = f"-DPACELINE_SIMDE={headers}", f"-DPACELINE_SETS={sets}"
+            subprocess.run(["cmake", SOURCE, *options], cwd=build, check=True)
             command = ["cmake", "--build", build, f"-j{os.cpu_count()}"]
             subprocess.run(command, check=True, preexec_fn=use_every_core)
             partial = library.with_suffix(".partial")
