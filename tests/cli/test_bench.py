@@ -118,6 +118,18 @@ def test_passes_stay_within_the_training_context(tiny):
     assert json.loads(bench(tiny(context_length=256), *flags))["passes"]["depth"] == 128
 
 
+def test_a_prompt_is_not_credited_with_the_last_layer_that_it_skips(smol):
+    table = json.loads(bench(smol("Q8_0"), "--only", "passes", "--rounds", 1, "--json"))["passes"]
+    counted = {
+        each["tokens"]: each["multiply_share"] * each["seconds"] * table["multiply_adds_per_second"]
+        for each in table["passes"]
+    }
+    attention, feed_forward, head = 576 * (576 + 192) * 2, 576 * 1536 * 3, 576 * 49152
+    every_token = 30 * attention + 29 * feed_forward
+    assert counted[16] == pytest.approx(16 * (every_token + feed_forward + head), rel=1e-3)
+    assert counted[128] == pytest.approx(128 * every_token + feed_forward + head, rel=1e-3)
+
+
 def test_a_plot_of_nothing_is_refused(tiny, tmp_path):
     with pytest.raises(OptionError, match="nothing was measured"):
         bench(tiny("mamba"), "--only", "passes", "--plot", tmp_path / "plot.png")

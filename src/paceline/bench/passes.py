@@ -115,7 +115,7 @@ def _measure(
         table = np.array(rows)
         medians = np.median(table, axis=0)
         best_stock = 1 + int(medians[1:].argmin())
-        multiply_adds = size * work.layer_weights + _outputs(size) * work.head_weights
+        multiply_adds = size * work.layer_weights + _outputs(size) * work.output_weights
         passes.append(
             PassCost(
                 tokens=size,
@@ -134,7 +134,8 @@ class _Work(NamedTuple):
 
     bytes: float
     layer_weights: float
-    head_weights: int
+    output_weights: float
+    """Only for a token whose logits are wanted: the head, and the last layer's feed-forward."""
 
 
 def _work_of(model: Model) -> _Work:
@@ -145,11 +146,15 @@ def _work_of(model: Model) -> _Work:
         int(model.metadata(f"{model.files.architecture}.{key}") or 0) or 1
         for key in ("expert_used_count", "expert_count")
     )
-    shares = [(used / experts if "_exps" in name else 1, each) for name, each in tensors.items()]
+    shares = {name: used / experts if "_exps" in name else 1 for name in tensors}
+    weights = {name: shares[name] * each.elements for name, each in tensors.items()}
+    layers = [int(name.split(".")[1]) for name in tensors if name.startswith("blk.")]
+    last_ffn = f"blk.{max(layers, default=0)}.ffn_"
+    skipped = sum(count for name, count in weights.items() if name.startswith(last_ffn))
     return _Work(
-        head.bytes + sum(share * tensor.bytes for share, tensor in shares),
-        sum(share * tensor.elements for share, tensor in shares),
-        head.elements,
+        head.bytes + sum(shares[name] * each.bytes for name, each in tensors.items()),
+        sum(weights.values()) - skipped,
+        head.elements + skipped,
     )
 
 
