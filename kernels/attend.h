@@ -80,7 +80,7 @@ struct Scratch {
     float* queries;        // [query][key_width]
     float* scores;         // [query][block][lane], then the weights before they are normalised
     uint16_t* present;     // [block], a bit for each column that has a cell
-    uint16_t* seen;        // [query][block], a bit for each column that counts
+    uint16_t* seen;        // [block][query], a bit for each column that counts
     double* inverse_sums;  // [query]
     double* sums;          // [query][value_width]
     float* keys;           // [lane][key_width], one block of one head

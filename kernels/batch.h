@@ -1,7 +1,7 @@
 // The product for many tokens, whose speed is that of the arithmetic.
 //
 // The first tile unpacks a group of blocks into the first-level cache, and the others take them
-// from there. Tiles are nearly square, which needs the fewest loads for each multiplication.
+// from there. With registers enough, a tile takes several panels, which share its tokens' loads.
 #pragma once
 
 #include <algorithm>

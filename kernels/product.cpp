@@ -15,7 +15,7 @@ constexpr int64_t kLongShareItems = 8;
 // About the memory's latency times its bandwidth, with room to spare.
 size_t prefetch_bytes() { return prefers_one_stream() ? 8192 : 4096; }
 
-// More tokens than this are a batch, whose tiles need half as many loads.
+// More tokens than this are a batch. With AVX-512, its tiles need half as many loads.
 int most_streamed_tokens(const Variant& variant) {
     return is_short_of_loads() ? std::min(kFewTokens, variant.tile_tokens) : variant.tile_tokens;
 }

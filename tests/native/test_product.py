@@ -85,7 +85,7 @@ def test_sums_are_right_on_both_sides_of_16_bits(type_name, byte, run, vector_ke
     weights, _ = operands(type_name, 1)
     weights.data.reshape(-1, GGML_QUANT_SIZES[weights.type][1])[:, CODES[type_name]] = byte
     # Whole tiles of like tokens, since one large token sends its tile the long way.
-    levels = np.repeat(np.arange(-127, 128), 6)
+    levels = np.repeat(np.arange(-127, 128), 8)
     inputs = np.zeros((len(levels), 512), np.float32)
     inputs[:, 16 * (run ^ 2)] = inputs[:, 256] = 127
     for half in (run, run ^ 1):
@@ -97,7 +97,7 @@ def test_sums_are_right_on_both_sides_of_16_bits(type_name, byte, run, vector_ke
 @pytest.mark.parametrize("rows", [1, 16, 64, 65, 113])
 def test_a_batch_equals_its_tokens_at_any_shape(type_name, rows, vector_kernels):
     random = np.random.default_rng(rows)
-    columns = {"Q6_K": 768, "F16": 151}.get(type_name, 608)  # the last group of blocks is short
+    columns = {"Q6_K": 768, "F16": 151}.get(type_name, 608)  # small blocks end in a short group
     weights = Stored.of(random.normal(size=(rows, columns)), type_name)
     inputs = random.normal(size=(259, columns)).astype(np.float32)
     pairs = [multiply(weights, inputs[i : i + 2], vector_kernels, 1) for i in range(0, 259, 2)]
