@@ -24,7 +24,7 @@ constexpr double kGridAnchor = 0x1.8p25;  // far enough from both ends of its bi
 // In place of a weight of zero, whose lowest bit would make it subnormal and slow. It adds nothing.
 constexpr float kNoWeight = 0x1p-64f;
 
-inline int64_t chunks_of(int64_t count) { return (count + kLanes - 1) / kLanes; }
+inline int64_t chunks_of(int64_t count) { return divide_up(count, kLanes); }
 
 // For x <= 0. Results too small to count as a weight are not accurate.
 inline Floats exp(Floats x) {

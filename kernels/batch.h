@@ -104,7 +104,7 @@ class Batch {
 
     template <int Tokens>
     ALWAYS_INLINE static void fetch_tokens(const Token* tokens) {
-        unroll<(Tokens * sizeof(Token) - 1) / kCacheLine + 1>([&](int line) ALWAYS_INLINE {
+        unroll<divide_up(Tokens * sizeof(Token), kCacheLine)>([&](int line) ALWAYS_INLINE {
             prefetch_near(reinterpret_cast<const char*>(tokens) + line * kCacheLine);
         });
     }

@@ -12,7 +12,7 @@ struct Stream : Packed {
     Prefetch& ahead;
 
     ALWAYS_INLINE void on_step() const {
-        constexpr int kLines = (StepBytes - 1) / (kStreams * kCacheLine) + 1;
+        constexpr int kLines = divide_up(StepBytes, kStreams * kCacheLine);
         const size_t advance = StepBytes * ahead.pace / kCacheLine;
         const size_t gap = ahead.stream_gap ? ahead.stream_gap : advance / kStreams;
         const auto line = [&](int i) ALWAYS_INLINE {

@@ -15,7 +15,9 @@ inline constexpr int kCacheLine = 64;
 inline constexpr int kStreams = 3;
 
 // Static, like all that the variants compile: see variant.cpp.
-static inline int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+static constexpr int64_t divide_up(int64_t value, int64_t unit) {
+    return (value + unit - 1) / unit;
+}
 
 // Weights to fetch during a tile, in kStreams runs side by side.
 struct Prefetch {
