@@ -30,6 +30,8 @@ def take_own_cores():
 
 
 take_own_cores()
+# Exactness is the CPU's, so a GPU is hidden from ggml and torch, here and in child processes.
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "GGML_DISABLE_VULKAN": "1", "GGML_METAL_DEVICES": "0"}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,11 @@ import time
 
 import pytest
 
+from paceline import LLM, list_devices
+from paceline.models.footprint import room_for
+from paceline.native import devices as native
+from paceline.options import LoadOptions
+
 WORKER = """
 import sys
 from ctypes import byref, c_char_p, c_size_t, c_void_p
@@ -63,3 +68,35 @@ def test_offloaded_layers_speculate_and_are_reported_as_inexact(worker, tiny):
     assert all(accepted)
     assert devices == ("cpu", "cpu", "gpu", "gpu", "gpu")
     assert exact == (True, True, False, False, False)
+
+
+@pytest.fixture
+def memory_queries(monkeypatch):
+    """Those put to a made-up CUDA0, which answers with zeros, as one does that is full."""
+    cpu, gpu, queries = native.cpu_device().handle, 1, []
+
+    def pretend(name, answer):
+        real = getattr(native, name)
+        monkeypatch.setattr(native, name, lambda *a: answer() if a[0] == gpu else real(*a))
+
+    monkeypatch.setattr(native, "_count", lambda: 2)
+    monkeypatch.setattr(native, "_device", [cpu, gpu].__getitem__)
+    pretend("_name", lambda: b"CUDA0")
+    pretend("_description", lambda: b"")
+    pretend("_kind", lambda: native._DISCRETE)
+    pretend("_buffer_type", lambda real=native._buffer_type: real(cpu))
+    pretend("_memory", lambda: queries.append(gpu))
+    return queries
+
+
+@pytest.mark.parametrize("options", [{"device": "none"}, {"gpu_layers": 0, "cpu_moe": True}])
+def test_a_load_on_the_cpu_does_not_ask_a_gpu_for_its_memory(tiny, memory_queries, options):
+    """CUDA makes a context in order to answer, which takes some of that memory."""
+    with LLM(tiny(), **options) as llm:
+        assert llm.info.exact
+    assert not memory_queries
+    assert list_devices()[1].is_gpu and memory_queries
+
+
+def test_a_gpu_that_is_too_full_to_tell_its_memory_has_no_room(tiny, memory_queries):
+    assert room_for(LoadOptions.parse({"model": tiny()}))["CUDA0"] == 0

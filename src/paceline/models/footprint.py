@@ -93,7 +93,7 @@ def room_for(options: LoadOptions, *others: LoadOptions) -> dict[str, int]:
     margins = options.fit_target or (_GPU_MARGIN,)
     room = {HOST: usable_memory()}
     for index, gpu in enumerate(gpus.values()):
-        if gpu.total_bytes:  # some do not tell
+        if gpu.total_bytes or gpu.is_cuda:  # some never tell, but CUDA only when it is full
             room[gpu.name] = max(0, gpu.free_bytes - (margins[min(index, len(margins) - 1)] << 20))
     return room
 

@@ -1,6 +1,7 @@
 """The devices that this build of libllama can compute on."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from paceline.errors import OptionError
 from paceline.native.library import bind
-from paceline.native.rpc import connect
+from paceline.native.rpc import Connection, connect
 
 _count = bind("ggml_backend_dev_count", c_size_t)
 _device = bind("ggml_backend_dev_get", c_void_p, c_size_t)
@@ -21,6 +22,7 @@ _buffer_type_name = bind("ggml_backend_buft_name", c_char_p, c_void_p)
 
 _DISCRETE, _INTEGRATED = 1, 2
 _GPU_SIGNS = {"/dev/nvidia0": ("An NVIDIA", "cuda"), "/dev/kfd": ("An AMD", "vulkan")}
+_GPU_FILTERS = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES"}
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,21 @@ class Device:
     handle: int = field(repr=False)
     is_remote: bool = False
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.name.startswith("CUDA")
+
 
 def list_devices(rpc: Sequence[str] = ()) -> list[Device]:
     """The CPU, every GPU that this build can use, and the devices of the workers in `rpc`. Those
     count as GPUs, and are called RPC0, RPC1 and so on, in that order."""
-    devices = [_describe(handle) for handle in map(_device, range(_count()))]
     connections = [connect(address) for address in rpc]
+    return [_with_memory(device) for device in _devices(connections)]
+
+
+def _devices(connections: Sequence[Connection] = ()) -> list[Device]:
+    """Without their memory. Asking a GPU for that makes CUDA take some of it for good."""
+    devices = [_describe(handle) for handle in map(_device, range(_count()))]
     remote = (handle for connection in connections for handle in connection.devices)
     # ggml's own numbers run on from one load to the next.
     return devices + [
@@ -48,15 +59,18 @@ def list_devices(rpc: Sequence[str] = ()) -> list[Device]:
 
 
 def cpu_device() -> Device:
-    return next(device for device in list_devices() if device.name == "CPU")
+    return _with_memory(next(device for device in _devices() if device.name == "CPU"))
 
 
 def _describe(handle: int) -> Device:
-    free, total = c_size_t(), c_size_t()
-    _memory(handle, ctypes.byref(free), ctypes.byref(total))
     name, description = _name(handle).decode(), _description(handle).decode().strip()
-    is_gpu = _kind(handle) in (_DISCRETE, _INTEGRATED)
-    return Device(name, description, is_gpu, free.value, total.value, handle)
+    return Device(name, description, _kind(handle) in (_DISCRETE, _INTEGRATED), 0, 0, handle)
+
+
+def _with_memory(device: Device) -> Device:
+    free, total = c_size_t(), c_size_t()
+    _memory(device.handle, ctypes.byref(free), ctypes.byref(total))
+    return replace(device, free_bytes=free.value, total_bytes=total.value)
 
 
 def choose_gpus(names: Sequence[str], rpc: Sequence[str] = ()) -> list[Device]:
@@ -64,14 +78,15 @@ def choose_gpus(names: Sequence[str], rpc: Sequence[str] = ()) -> list[Device]:
     wanted = [name.lower() for name in names]
     if wanted in (["none"], ["cpu"]):
         return []
-    gpus = {device.name.lower(): device for device in list_devices(rpc) if device.is_gpu}
+    connections = [connect(address) for address in rpc]
+    gpus = {device.name.lower(): device for device in _devices(connections) if device.is_gpu}
     if wanted in ([], ["gpu"]):
-        return _preferred(list(gpus.values()))
+        return [_with_memory(gpu) for gpu in _preferred(list(gpus.values()))]
     for name in names:
         if name.lower() not in gpus:
             known = ", ".join(["cpu", *(gpu.name for gpu in gpus.values())])
             raise OptionError(f"There is no device {name!r}; this build has {known}.")
-    return [gpus[name] for name in dict.fromkeys(wanted)]
+    return [_with_memory(gpus[name]) for name in dict.fromkeys(wanted)]
 
 
 def _preferred(gpus: list[Device]) -> list[Device]:
@@ -82,7 +97,8 @@ def _preferred(gpus: list[Device]) -> list[Device]:
 
 
 def find_buffer_type(name: str, rpc: Sequence[str] = ()) -> int:
-    handles = [_buffer_type(device.handle) for device in list_devices(rpc)]
+    connections = [connect(address) for address in rpc]
+    handles = [_buffer_type(device.handle) for device in _devices(connections)]
     known: dict[str, int] = {_buffer_type_name(handle).decode(): handle for handle in handles}
     if name not in known:
         raise OptionError(f"There is no buffer type {name!r}; this build has {', '.join(known)}.")
@@ -91,7 +107,8 @@ def find_buffer_type(name: str, rpc: Sequence[str] = ()) -> int:
 
 def unusable_gpu_advice() -> str | None:
     """What to tell a user whose machine has a GPU, if this build can use none."""
-    if any(device.is_gpu for device in list_devices()):
+    # Whoever chooses among GPUs in the environment may have hidden them on purpose.
+    if any(device.is_gpu for device in _devices()) or os.environ.keys() & _GPU_FILTERS:
         return None
     for sign, (vendor, backend) in _GPU_SIGNS.items():
         if Path(sign).exists():
