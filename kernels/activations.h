@@ -53,6 +53,11 @@ ALWAYS_INLINE inline Floats add_runs(const Ints (&codes)[16], Term term) {
     return fold_quarters(quarters);
 }
 
+template <int RunValues>
+ALWAYS_INLINE inline Ints sums_of_runs(const Ints (&codes)[16]) {
+    return round_to_ints(add_runs<RunValues>(codes, [](Floats x) { return x; }));
+}
+
 // Whether each run's product fits in 16 bits, whichever weights from Lowest to Highest it meets.
 template <int RunValues, int Lowest, int Highest>
 ALWAYS_INLINE inline bool are_short(const Ints (&codes)[16]) {
@@ -61,8 +66,7 @@ ALWAYS_INLINE inline bool are_short(const Ints (&codes)[16]) {
     if constexpr (kLargest * 127 * RunValues <= INT16_MAX) return true;
     Floats largest = add_runs<RunValues>(codes, [](Floats x) { return abs(x); });
     if constexpr (Lowest == 0) {  // then only the codes of one sign can add up
-        const Floats sums = add_runs<RunValues>(codes, [](Floats x) { return x; });
-        largest = mul(add(largest, abs(sums)), splat(0.5f));
+        largest = mul(add(largest, abs(to_floats(sums_of_runs<RunValues>(codes)))), splat(0.5f));
     }
     return !greater(largest, splat(float{INT16_MAX / kLargest}));
 }
@@ -96,16 +100,21 @@ struct WithStarts {
     [[no_unique_address]] std::conditional_t<kMayBeShort, bool, Never> has_short_sums;
 
     // Where runs take the parts of the codes, the first has all of the offset.
-    int32_t start(int step, int run) const {
-        if constexpr (RunValues < kStepValues) return starts[2 * step + run];
-        return run ? 0 : starts[step];
+    ALWAYS_INLINE Ints start(int step, int run) const {
+        if constexpr (RunValues < kStepValues) return splat(starts[2 * step + run]);
+        return splat(run ? 0 : starts[step]);
     }
 
     void fill(const float* values, int) {
         Ints codes[Values / kLanes];
         scale = quantize_values<Values>(values, bytes, codes);
-        for (int run = 0; run < Values / RunValues; ++run) {
-            starts[run] = cancel_offset(code_offset(Bits), add_run<RunValues>(codes, run));
+        if constexpr (Values > kStepValues && !kNarrowSums) {
+            const Ints all = mul(sums_of_runs<RunValues>(codes), splat(-code_offset(Bits)));
+            std::memcpy(starts, &all, sizeof starts);
+        } else {
+            for (int run = 0; run < Values / RunValues; ++run) {
+                starts[run] = cancel_offset(code_offset(Bits), add_run<RunValues>(codes, run));
+            }
         }
         if constexpr (kMayBeShort) {
             has_short_sums = are_short<RunValues, -(1 << (Bits - 1)), (1 << (Bits - 1)) - 1>(codes);
@@ -123,13 +132,13 @@ struct WithSums {
     float scale;
     bool has_short_sums;
 
-    static int32_t start(int, int) { return 0; }
+    ALWAYS_INLINE static Ints start(int, int) { return empty_sum(); }
 
     void fill(const float* values, int) {
         Ints codes[16];
         scale = quantize_values<256>(values, bytes, codes);
-        const auto by_run = std::bit_cast<std::array<int32_t, kLanes>>(
-            round_to_ints(add_runs<RunValues>(codes, [](Floats x) { return x; })));
+        const auto by_run =
+            std::bit_cast<std::array<int32_t, kLanes>>(sums_of_runs<RunValues>(codes));
         for (int run = 0; run < 256 / RunValues; ++run) {
             sums[run / 4 * 4 + kInPairs[run % 4]] = by_run[run];
         }

@@ -56,10 +56,10 @@ void compute_attention(const ggml::Tensor& node, AttentionParams params, const V
     team.compute.share(worker, slices * bands * parts, [&](int64_t item) {
         const int64_t part = item % parts, band = item / parts % bands,
                       slice = item / parts / bands;
+        const int64_t first = head_queries * part / parts, end = head_queries * (part + 1) / parts;
         list.clear();
         for (int64_t kv = kv_heads * band / bands; kv < kv_heads * (band + 1) / bands; ++kv) {
-            const int64_t end = head_queries * (part + 1) / parts;
-            for (int64_t i = head_queries * part / parts; i < end; ++i) {
+            for (int64_t i = first; i < end; ++i) {
                 const int64_t token = i / group, head = kv * group + i % group;
                 list.push_back({
                     .values = queries.at<float>(token, head, slice),
@@ -76,6 +76,7 @@ void compute_attention(const ggml::Tensor& node, AttentionParams params, const V
         const AttentionTask task{
             .queries = list.data(),
             .query_count = static_cast<int>(list.size()),
+            .head_queries = static_cast<int>(end - first),
             .keys = view_of(keys, slice, slices),
             .values = view_of(values, slice, slices),
             .cells = cells ? cells->at<int32_t>(slice) : nullptr,

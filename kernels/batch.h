@@ -17,12 +17,10 @@ class Batch {
     explicit Batch(const Tile& tile) : tile_(tile) {}
 
     void multiply() {
-        for (int t = 0; t < tile_.tokens; ++t) {
-            for (Floats& total : totals_[t]) total = splat(0.0f);
-        }
         for (int64_t first = 0; first < tile_.blocks; first += kGroup) {
             add_group(first, std::min<int64_t>(kGroup, tile_.blocks - first));
         }
+        if (is_whole()) return;
         for (int t = 0; t < tile_.tokens; ++t) store_totals(tile_, t, totals_[t]);
     }
 
@@ -45,7 +43,11 @@ class Batch {
     struct Ahead {
         const char *line, *due;
         size_t panel_bytes, pace;
-        bool is_last_group;
+    };
+
+    // The first group's totals start from zeros, and the last one's may go straight to the outputs.
+    struct Place {
+        bool is_first, writes_outputs, fetches_outputs;
     };
 
     template <bool IsFirst>
@@ -70,6 +72,9 @@ class Batch {
     Unpacked group_[kGroup];
     Floats totals_[kMaxBatchTokens][kPanels];
 
+    float* outputs(int token) const { return tile_.outputs[token] + tile_.first_row; }
+    bool is_whole() const { return tile_.rows == kPanels * kLanes; }
+
     // At the end of these panels, the groups ahead are those of the next ones.
     ALWAYS_INLINE Ahead plan_fetch(int64_t first) const {
         int64_t block = first + kGroupsAhead * kGroup;
@@ -77,8 +82,7 @@ class Batch {
         const char* start = tile_.panel + block * sizeof(Block);
         const int steps = divide_up(tile_.tokens, kTokens) * Shape::kSteps;
         return {start, start, tile_.blocks * sizeof(Block),
-                static_cast<size_t>(divide_up(sizeof(Block), steps)),
-                first + kGroup >= tile_.blocks};
+                static_cast<size_t>(divide_up(sizeof(Block), steps))};
     }
 
     void add_group(int64_t first, int count) {
@@ -92,13 +96,15 @@ class Batch {
         const Token* tokens =
             reinterpret_cast<const Token*>(tile_.activations) + first * tile_.tokens;
         Ahead ahead = plan_fetch(first);
-        add_tile<kTokens, true>(0, tokens, count, ahead);
+        const int64_t groups_left = divide_up(tile_.blocks - first, kGroup);
+        const Place place{first == 0, groups_left == 1 && is_whole(), groups_left == 2};
+        add_tile<kTokens, true>(0, tokens, count, place, ahead);
         int t = kTokens;
         for (; t + kTokens <= tile_.tokens; t += kTokens) {
-            add_tile<kTokens>(t, tokens, count, ahead);
+            add_tile<kTokens>(t, tokens, count, place, ahead);
         }
         with_count<kTokens - 1>(tile_.tokens - t, [&](auto rest) ALWAYS_INLINE {
-            add_tile<rest>(t, tokens, count, ahead);
+            add_tile<rest>(t, tokens, count, place, ahead);
         });
     }
 
@@ -109,36 +115,44 @@ class Batch {
         });
     }
 
-    // They are all stored at the end, which would otherwise wait for each line.
-    template <int Tokens>
-    ALWAYS_INLINE void fetch_outputs(int first) const {
-        unroll<Tokens * kPanels>([&](int i) ALWAYS_INLINE {
-            const float* row = tile_.outputs[first + i / kPanels] + tile_.first_row;
-            prefetch(reinterpret_cast<const char*>(row + i % kPanels * kLanes));
-        });
-    }
-
     template <int Tokens, bool IsFirst = false>
-    ALWAYS_INLINE void add_tile(int first, const Token* tokens, int count, Ahead& ahead) {
-        if (ahead.is_last_group) fetch_outputs<Tokens>(first);
+    ALWAYS_INLINE void add_tile(int first, const Token* tokens, int count, Place place,
+                                Ahead& ahead) {
+        static constexpr Floats kZeros[Tokens][kPanels] = {};
+        if (place.fetches_outputs) {
+            unroll<Tokens>(
+                [&](int t) ALWAYS_INLINE { fetch_floats(outputs(first + t), kPanels * kLanes); });
+        }
         Unpacked* group = group_;
         asm("" : "+r"(group));  // or all that the tiles share is copied to the stack beforehand
-        const auto add = [&](Floats(*totals)[kPanels], int i) ALWAYS_INLINE {
+        const Floats(*before)[kPanels] = place.is_first ? kZeros : totals_ + first;
+        float* rows[Tokens];
+        unroll<Tokens>([&](int t) ALWAYS_INLINE {
+            rows[t] = place.writes_outputs ? outputs(first + t)
+                                           : reinterpret_cast<float*>(totals_[first + t]);
+        });
+        const auto put = [&](int t, int p, Floats total)
+                             ALWAYS_INLINE { store(rows[t] + p * kLanes, total); };
+        const auto tokens_of = [&](int i) ALWAYS_INLINE {
             const Token* present = tokens + i * tile_.tokens + first;
             fetch_tokens<Tokens>(present + 2 * Tokens);
-            add_block<kPanels, Tokens>(totals, group[i].weights, present,
-                                       Source<IsFirst>{group[i], ahead});
+            return present;
         };
-        if constexpr (kGroup == 1) return add(totals_ + first, 0);
+        if constexpr (kGroup == 1) {
+            using Product = BlockProduct<Block, kPanels, Tokens, Source<IsFirst>>;
+            return Product(group->weights, tokens_of(0), {*group, ahead}).add_to(before, put);
+        }
         // Short blocks leave registers for the totals.
         Floats totals[Tokens][kPanels];
         const auto each = [](auto body) ALWAYS_INLINE {
             unroll<Tokens * kPanels>([&](int i) ALWAYS_INLINE { body(i / kPanels, i % kPanels); });
         };
-        each([&](int t, int p) ALWAYS_INLINE { totals[t][p] = totals_[first + t][p]; });
+        each([&](int t, int p) ALWAYS_INLINE { totals[t][p] = before[t][p]; });
 #pragma GCC unroll 1
-        for (int i = 0; i < count; ++i) add(totals, i);
-        each([&](int t, int p) ALWAYS_INLINE { totals_[first + t][p] = totals[t][p]; });
+        for (int i = 0; i < count; ++i) {
+            add_block(totals, group[i].weights, tokens_of(i), Source<IsFirst>{group[i], ahead});
+        }
+        each([&](int t, int p) ALWAYS_INLINE { put(t, p, totals[t][p]); });
     }
 };
 

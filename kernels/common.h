@@ -28,8 +28,21 @@ ALWAYS_INLINE inline void with_count(int count, Body body) {
     });
 }
 
+// Unless the instruction set has one of its own.
+template <class = void>
+ALWAYS_INLINE inline Ints empty_sum() {
+    return splat(0);
+}
+
 inline Floats abs(Floats x) { return as_floats(bit_and(as_ints(x), splat(0x7fffffff))); }
 inline Floats negate(Floats x) { return mul(x, splat(-1.0f)); }
+
+inline Floats load_first_halves(const void* source, int64_t count) {
+    if (count >= kLanes) return load_halves(source);
+    uint16_t padded[kLanes] = {};
+    std::memcpy(padded, source, count * sizeof(uint16_t));
+    return load_halves(padded);
+}
 
 inline void store_first(float* target, Floats x, int count) {
     if (count >= kLanes) return store(target, x);
@@ -44,6 +57,10 @@ ALWAYS_INLINE inline void prefetch(const char* address) { __builtin_prefetch(add
 // Into the first level, and past the last: `machine.h` says where those pay.
 ALWAYS_INLINE inline void prefetch_near(const char* address) { __builtin_prefetch(address, 0, 3); }
 ALWAYS_INLINE inline void prefetch_once(const char* address) { __builtin_prefetch(address, 0, 0); }
+
+ALWAYS_INLINE inline void fetch_floats(const float* values, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes) prefetch(reinterpret_cast<const char*>(values + i));
+}
 
 }  // namespace
 }  // namespace paceline

@@ -95,6 +95,7 @@ bool find_operators() {
     };
     return find(operators.mul_mat, "MUL_MAT") && find(operators.mul_mat_id, "MUL_MAT_ID") &&
            find(operators.flash_attn_ext, "FLASH_ATTN_EXT") &&
+           find(operators.rms_norm, "RMS_NORM") &&
            find(operators.gated_delta_net, "GATED_DELTA_NET") &&
            find(operators.get_rows, "GET_ROWS") && find(operators.set_rows, "SET_ROWS");
 }

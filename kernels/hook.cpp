@@ -35,14 +35,27 @@ bool has_float_rows(const ggml::Tensor& tensor) {
     return tensor.type == ggml::Type::F32 && tensor.nb[0] == sizeof(float);
 }
 
+void compute_norm(const ggml::Tensor& node, float epsilon, const Variant& variant, Worker worker) {
+    const int64_t* ne = node.ne;
+    const int64_t rows = ne[1] * ne[2] * ne[3];
+    const int64_t end = divide_up(rows * (worker.index + 1), worker.count);
+    for (int64_t row = divide_up(rows * worker.index, worker.count); row < end; ++row) {
+        const int64_t i1 = row % ne[1], i2 = row / ne[1] % ne[2], i3 = row / ne[1] / ne[2];
+        variant.normalize(node.src[0]->at<float>(i1, i2, i3), ne[0], epsilon,
+                          node.at<float>(i1, i2, i3));
+    }
+}
+
 }  // namespace
 
 void Hook::visit(ggml::Tensor& node) {
+    activations_.quantized_for = nullptr;  // a graph is about to run, with new values
     const ggml::Operators& ops = ggml::operators;
     if (node.op == ops.gated_delta_net && ggml::runs_on_cpu(node)) drop_idle_snapshots(node);
     if (const auto copy = find_state_copy(node); copy && ggml::runs_on_cpu(node)) {
         return make_custom(node, copy, this, nullptr);
     }
+    if (node.op == ops.rms_norm && ggml::runs_on_cpu(node)) return take_norm(node);
     const bool is_product = node.op == ops.mul_mat || node.op == ops.mul_mat_id;
     if (!is_product && node.op != ops.flash_attn_ext) return;
     if (ggml::is_hadamard_product(node)) return;  // ggml transforms each row on its own
@@ -67,14 +80,14 @@ std::string Hook::take_product(ggml::Tensor& node) {
     Panels* panels;
     try {
         panels = &store_.find_or_add(weights, *layout);
-        activations_.reserve(activation_bytes(node, *panels, variant_));
+        activations_.buffer.reserve(activation_bytes(node, *panels, variant_));
     } catch (const std::bad_alloc&) {
         return "there was no memory to repack the weights";
     }
     const auto compute = [](ggml::Tensor* node, int thread, int threads, void* self) {
         Hook& hook = *static_cast<Hook*>(self);
         compute_product(*node, *params_of<NodeParams<Panels*>>(*node).extra, hook.variant_,
-                        hook.activations_.data(), hook.team_, {thread, threads});
+                        hook.activations_, hook.team_, {thread, threads});
     };
     make_custom(node, compute, this, panels);
     return {};
@@ -97,6 +110,15 @@ std::string Hook::take_attention(ggml::Tensor& node) {
     };
     make_custom(node, compute, this, params_of<AttentionParams>(node));
     return {};
+}
+
+void Hook::take_norm(ggml::Tensor& node) {
+    if (!has_float_rows(*node.src[0]) || !has_float_rows(node)) return;
+    const auto compute = [](ggml::Tensor* node, int thread, int threads, void* self) {
+        compute_norm(*node, params_of<NodeParams<float>>(*node).extra,
+                     static_cast<Hook*>(self)->variant_, {thread, threads});
+    };
+    make_custom(node, compute, this, params_of<float>(node));
 }
 
 }  // namespace paceline

@@ -1,14 +1,14 @@
 // The way into libllama's graphs.
 //
 // libllama shows each node to a context's `cb_eval` callback before computing it. The hook turns
-// products and attention into custom nodes with the same sources and output. A reused graph keeps
-// the change, and the hook passes over it.
+// products, attention and norms into custom nodes with the same sources and output. A reused graph
+// keeps the change, and the hook passes over it.
 #pragma once
 
 #include <string>
 
-#include "buffer.h"
 #include "panels.h"
+#include "product.h"
 #include "team.h"
 
 namespace paceline {
@@ -26,11 +26,13 @@ class Hook {
     // Each returns why the node has to stay with ggml, or nothing if it took the node.
     std::string take_product(ggml::Tensor& node);
     std::string take_attention(ggml::Tensor& node);
+    // Only for speed: ggml gives the same bits.
+    void take_norm(ggml::Tensor& node);
 
     const Variant& variant_;
     PanelStore& store_;
     Team team_;
-    Buffer activations_;
+    ActivationCache activations_;
     std::string inexact_reason_;
 };
 

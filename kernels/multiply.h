@@ -38,7 +38,7 @@ void multiply(const Tile& tile) {
     for (int64_t i = 0; i < tile.blocks; ++i) {
         Weights<Block> weights;
         weights.read(blocks[i]);
-        add_block<1, Tokens>(totals, &weights, tokens + i * Tokens, Stream<kStepBytes>{{}, ahead});
+        add_block(totals, &weights, tokens + i * Tokens, Stream<kStepBytes>{{}, ahead});
     }
     unroll<Tokens>([&](int t) ALWAYS_INLINE { store_totals(tile, t, totals[t]); });
 }

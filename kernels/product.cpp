@@ -76,6 +76,12 @@ struct Plan {
     }
 };
 
+bool quantize_alike(const ggml::Tensor& first, const ggml::Tensor& second) {
+    const ggml::Tensor &a = *first.src[0], &b = *second.src[0];
+    return first.src[1] == second.src[1] && first.src[2] == second.src[2] && a.type == b.type &&
+           a.ne[2] == b.ne[2] && a.ne[3] == b.ne[3];
+}
+
 }  // namespace
 
 size_t activation_bytes(const ggml::Tensor& node, const Panels& panels, const Variant& variant) {
@@ -84,7 +90,7 @@ size_t activation_bytes(const ggml::Tensor& node, const Panels& panels, const Va
 }
 
 void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& variant,
-                     char* activations, Team& team, Worker worker) {
+                     ActivationCache& cache, Team& team, Worker worker) {
     const ProductKernel& kernel = *variant.product(panels.type());
     const size_t token_bytes = panels.blocks * kernel.activation_bytes;
 
@@ -94,7 +100,10 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
     plan.divide();
 
     const int64_t unpacked = panels.packed() ? 0 : panels.count;
-    team.prepare.share_and_wait(worker, unpacked + plan.tokens.size(), [&](int64_t item) {
+    const bool is_quantized = cache.quantized_for && quantize_alike(*cache.quantized_for, node);
+    const int64_t unquantized = is_quantized ? 0 : plan.tokens.size();
+    char* activations = cache.buffer.data();
+    team.prepare.share_and_wait(worker, unpacked + unquantized, [&](int64_t item) {
         if (item < unpacked) return panels.pack(item);
         const int64_t token = item - unpacked;
         const Sweep& sweep = plan.sweeps[plan.sweep_of[token]];
@@ -142,7 +151,9 @@ void compute_product(const ggml::Tensor& node, Panels& panels, const Variant& va
         }
     });
 
-    if (team.leave(worker) && unpacked) panels.finish_packing();
+    if (!team.leave(worker)) return;
+    cache.quantized_for = &node;
+    if (unpacked) panels.finish_packing();
 }
 
 }  // namespace paceline

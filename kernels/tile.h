@@ -42,11 +42,13 @@ class BlockProduct {
     ALWAYS_INLINE BlockProduct(const Weights<Block>* weights, const Token* tokens, Source source)
         : weights_(weights), tokens_(tokens), source_(source) {}
 
-    ALWAYS_INLINE void add_to(Floats (*totals)[Panels]) {
+    // Calls `put(token, panel, total)` with each of the new totals.
+    template <class Put>
+    ALWAYS_INLINE void add_to(const Floats (*totals)[Panels], Put put) {
         if constexpr (requires { Token::floats; }) {
-            add_floats(totals);
+            add_floats(totals, put);
         } else {
-            add_codes(totals);
+            add_codes(totals, put);
         }
     }
 
@@ -79,7 +81,8 @@ class BlockProduct {
         each([&](int p, int t) ALWAYS_INLINE { body(p, t, vectors[p]); });
     }
 
-    ALWAYS_INLINE void add_floats(Floats (*totals)[Panels]) {
+    template <class Put>
+    ALWAYS_INLINE void add_floats(const Floats (*totals)[Panels], Put put) {
         source_.on_step();
         // A sum of its own for each block lets the CPU work on several blocks at once.
         Floats sums[Panels][Tokens];
@@ -93,10 +96,11 @@ class BlockProduct {
                 sums[p][t] = fma(weights, splat(tokens_[t].floats[i]), sums[p][t]);
             });
         });
-        each([&](int p, int t) ALWAYS_INLINE { totals[t][p] = add(totals[t][p], sums[p][t]); });
+        each([&](int p, int t) ALWAYS_INLINE { put(t, p, add(totals[t][p], sums[p][t])); });
     }
 
-    ALWAYS_INLINE void add_codes(Floats (*totals)[Panels]) {
+    template <class Put>
+    ALWAYS_INLINE void add_codes(const Floats (*totals)[Panels], Put put) {
         Sums sums, mins;
         add_steps<kNarrowSums || kHopesForShorts>(sums);
         if constexpr (kHopesForShorts) redo_unless_short(sums);
@@ -114,7 +118,7 @@ class BlockProduct {
             unroll<Tokens>([&](int t) ALWAYS_INLINE { results[t] = totals[t][p]; });
             if constexpr (Shape::kMinPairs > 0) add_scaled(mins, held(weights_[p].min_scale));
             add_scaled(sums, held(weights_[p].scale));
-            unroll<Tokens>([&](int t) ALWAYS_INLINE { totals[t][p] = results[t]; });
+            unroll<Tokens>([&](int t) ALWAYS_INLINE { put(t, p, results[t]); });
         });
     }
 
@@ -135,7 +139,7 @@ class BlockProduct {
 
     template <bool AsShorts>
     ALWAYS_INLINE void add_steps(Sums& sums) {
-        each([&](int p, int t) ALWAYS_INLINE { sums[p][t] = splat(0); });
+        each([&](int p, int t) ALWAYS_INLINE { sums[p][t] = empty_sum(); });
 #pragma GCC unroll 1  // unrolled, the loop outgrows the CPU's cache of decoded instructions
         for (int step = 0; step < Shape::kSteps; ++step) {
             source_.on_step();
@@ -152,8 +156,7 @@ class BlockProduct {
     // The inner loop: a run's quads of weights against every token's bytes.
     template <int Run>
     ALWAYS_INLINE void add_run(Sums& partials, int step) {
-        each([&](int p, int t)
-                 ALWAYS_INLINE { partials[p][t] = splat(tokens_[t].start(step, Run)); });
+        each([&](int p, int t) ALWAYS_INLINE { partials[p][t] = tokens_[t].start(step, Run); });
         unroll<Shape::kRunQuads>([&](auto i) ALWAYS_INLINE {
             constexpr int kIndex = Run * Shape::kRunQuads + i;
             const auto quad = [&](int p) ALWAYS_INLINE {
@@ -188,7 +191,7 @@ class BlockProduct {
     }
 
     ALWAYS_INLINE void add_mins(Sums& mins) {
-        each([&](int p, int t) ALWAYS_INLINE { mins[p][t] = splat(0); });
+        each([&](int p, int t) ALWAYS_INLINE { mins[p][t] = empty_sum(); });
         unroll<Shape::kMinPairs>([&](int i) ALWAYS_INLINE {
             const auto pair = [&](int p) ALWAYS_INLINE { return weights_[p].mins[i]; };
             each_with(pair, [&](int p, int t, Ints shorts) ALWAYS_INLINE {
@@ -198,10 +201,11 @@ class BlockProduct {
     }
 };
 
-template <int Panels, int Tokens, class Block, class Source>
-ALWAYS_INLINE inline void add_block(Floats (*totals)[Panels], const Weights<Block>* weights,
+template <int Tokens, int Panels, class Block, class Source>
+ALWAYS_INLINE inline void add_block(Floats (&totals)[Tokens][Panels], const Weights<Block>* weights,
                                     const Activations<Block>* tokens, Source source) {
-    BlockProduct<Block, Panels, Tokens, Source>(weights, tokens, source).add_to(totals);
+    BlockProduct<Block, Panels, Tokens, Source>(weights, tokens, source)
+        .add_to(totals, [&](int t, int p, Floats total) ALWAYS_INLINE { totals[t][p] = total; });
 }
 
 template <int Panels>

@@ -7,6 +7,7 @@
 #include "attend.h"
 #include "limits_probe.h"
 #include "multiply.h"
+#include "normalize.h"
 
 namespace paceline {
 
@@ -16,6 +17,7 @@ extern const Variant VARIANT = {
     .product = [](ggml::Type type) { return find_product(Formats{}, type); },
     .attention_scratch = [](const AttentionTask& task) { return Scratch(task, nullptr).bytes; },
     .attend = attend,
+    .normalize = normalize,
     .read_memory = read_memory,
     .multiply_bytes = multiply_bytes,
 };

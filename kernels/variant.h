@@ -67,7 +67,7 @@ struct CacheView {
 // Queries that read the same columns, ordered by KV head.
 struct AttentionTask {
     const Query* queries;
-    int query_count;
+    int query_count, head_queries;  // in all, and of each KV head
     CacheView keys, values;
     const int32_t* cells;  // the cell of each column, or null if column i is cell i
     int64_t columns;
@@ -81,6 +81,7 @@ struct Variant {
     const ProductKernel* (*product)(ggml::Type type);
     size_t (*attention_scratch)(const AttentionTask& task);
     void (*attend)(const AttentionTask& task, char* scratch);
+    void (*normalize)(const float* values, int64_t count, float epsilon, float* output);
     // The machine's limits, for benchmarks. Results only keep the work from being optimised away.
     int32_t (*read_memory)(const char* data, size_t bytes, int streams, bool bypasses_cache);
     int32_t (*multiply_bytes)(int64_t multiply_adds);

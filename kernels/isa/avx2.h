@@ -143,6 +143,19 @@ inline Floats select(uint32_t bits, Floats set, Floats clear) {
 inline float max_of(Floats x) { return max_of(_mm256_max_ps(x.low, x.high)); }
 inline int32_t sum_of(Ints x) { return sum_of(_mm256_add_epi32(x.low, x.high)); }
 
+inline Floats splat_quarter(const float* source) {
+    const __m256 twice = _mm256_broadcast_ps(reinterpret_cast<const __m128*>(source));
+    return {twice, twice};
+}
+inline void swap_quarters(Floats (&x)[4]) {
+    const auto firsts = [](__m256 a, __m256 b) { return _mm256_permute2f128_ps(a, b, 0x20); };
+    const auto seconds = [](__m256 a, __m256 b) { return _mm256_permute2f128_ps(a, b, 0x31); };
+    const Floats a = x[0], b = x[1], c = x[2], d = x[3];
+    x[0] = {firsts(a.low, b.low), firsts(c.low, d.low)};
+    x[1] = {seconds(a.low, b.low), seconds(c.low, d.low)};
+    x[2] = {firsts(a.high, b.high), firsts(c.high, d.high)};
+    x[3] = {seconds(a.high, b.high), seconds(c.high, d.high)};
+}
 inline Floats fold_vectors(const Floats (&x)[4]) {
     const auto fold = [](Floats first, Floats second) {
         const __m256 a = _mm256_add_ps(first.low, first.high);

@@ -102,6 +102,17 @@ inline int32_t sum_of(Ints x) {
     return sum_of(_mm256_add_epi32(_mm512_castsi512_si256(x), _mm512_extracti64x4_epi64(x, 1)));
 }
 
+inline Floats splat_quarter(const float* source) {
+    return _mm512_broadcast_f32x4(_mm_loadu_ps(source));
+}
+inline void swap_quarters(Floats (&x)[4]) {
+    const Floats a = _mm512_shuffle_f32x4(x[0], x[1], 0x44),
+                 b = _mm512_shuffle_f32x4(x[2], x[3], 0x44);
+    const Floats c = _mm512_shuffle_f32x4(x[0], x[1], 0xee),
+                 d = _mm512_shuffle_f32x4(x[2], x[3], 0xee);
+    x[0] = _mm512_shuffle_f32x4(a, b, 0x88), x[1] = _mm512_shuffle_f32x4(a, b, 0xdd);
+    x[2] = _mm512_shuffle_f32x4(c, d, 0x88), x[3] = _mm512_shuffle_f32x4(c, d, 0xdd);
+}
 inline Floats fold_vectors(const Floats (&x)[4]) {
     const auto fold_halves = [](Floats a, Floats b) {
         return add(_mm512_shuffle_f32x4(a, b, 0x44), _mm512_shuffle_f32x4(a, b, 0xee));
@@ -137,6 +148,12 @@ inline Ints dot_bytes(Ints partial, Ints codes, const int8_t* quad) {
         : "+v"(partial)
         : "v"(codes), "m"(*reinterpret_cast<const char (*)[4]>(quad)));
     return partial;
+}
+// GCC would copy one register of zeros, and a copy sometimes takes a multiplication's turn.
+inline Ints empty_sum() {
+    Ints zeros;
+    asm volatile("vpxord %x0, %x0, %x0" : "=v"(zeros));
+    return zeros;
 }
 #endif
 inline Ints dot_shorts(Ints sum, Ints a, Ints b) { return _mm512_dpwssd_epi32(sum, a, b); }

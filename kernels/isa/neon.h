@@ -167,6 +167,13 @@ INLINE Floats fold_quarters(const Floats (&x)[4]) {
         vpaddq_f32(fold_pairs(x[0].part[i], x[1].part[i]), fold_pairs(x[2].part[i], x[3].part[i])));
 }
 
+INLINE Floats splat_quarter(const float* source) { return FOUR(vld1q_f32(source)); }
+INLINE void swap_quarters(Floats (&x)[4]) {
+    const Floats before[] = {x[0], x[1], x[2], x[3]};
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) x[j] = FOUR(before[i].part[j]);
+}
+
 INLINE Ints look_up(const uint8_t* table, Ints codes) {
     return FOUR(
         vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(codes.part[i]))));

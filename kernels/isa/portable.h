@@ -161,6 +161,18 @@ BY_LANE Floats fold_quarters(const Floats (&x)[4]) {
     });
 }
 
+// Four floats, in every quarter.
+BY_LANE Floats splat_quarter(const float* source) {
+    return each<Floats>([&](int i) { return source[i % 4]; });
+}
+// Quarter i of vector j and quarter j of vector i change places.
+BY_LANE void swap_quarters(Floats (&x)[4]) {
+    const Floats before[] = {x[0], x[1], x[2], x[3]};
+    for (int j = 0; j < 4; ++j) {
+        x[j] = each<Floats>([&](int i) { return before[i / 4][4 * j + i % 4]; });
+    }
+}
+
 // Replaces each byte, which is less than 16, with that entry of the table.
 BY_LANE Ints look_up(const uint8_t* table, Ints codes) {
     auto bytes = Vector<uint8_t, 64>(codes);

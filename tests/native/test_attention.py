@@ -124,6 +124,9 @@ CASES = {
     "Q8_0": {"cache": ("Q8_0", "Q8_0"), "row_list": True},
     "Q8_0 keys": {"cache": ("Q8_0", "F16"), "key_size": 96},
     "long": {"columns": 3000, "tokens": 2},
+    "a prompt": {"tokens": 70, "columns": 131},
+    "a prompt at size 128": {"tokens": 21, "key_size": 128, "value_size": 128, "kv_heads": 4},
+    "a prompt with a window": {"tokens": 40, "columns": 200, "window": 90, "sinks": True},
     "huge values": {"magnitude": 65000.0},
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -165,6 +168,19 @@ def test_terms_halfway_between_grid_points_do_not_make_order_matter(fastest):
     p.values = np.random.default_rng(3).integers(-500, 500, p.values.shape) * 2.0**-22
     backwards = replace(p, values=p.values[::-1])
     assert attend(p, fastest).tobytes() == attend(backwards, fastest).tobytes()
+
+
+def test_the_sum_of_many_equal_weights_does_not_overflow(vector_kernels):
+    p = problem(tokens=1, columns=4096)
+    p.queries[:] = 0
+    p.values[:] = 0.5
+    np.testing.assert_allclose(attend(p, vector_kernels), 0.5, rtol=1e-4)
+
+
+def test_one_query_of_many_can_have_a_finite_mask(fastest):
+    p = problem(tokens=9, kv_heads=4)
+    p.mask[:, :, 4, 20] = 3
+    np.testing.assert_allclose(attend(p, fastest), reference(p), rtol=0, atol=5e-6)
 
 
 def test_cells_that_a_query_cannot_see_do_not_reach_it(fastest):

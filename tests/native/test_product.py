@@ -154,6 +154,44 @@ def test_a_stack_is_broadcast_again_for_each_slice(fastest):
         assert alone.tobytes() == result[place].tobytes()
 
 
+def side_by_side(context, first, first_inputs, second, second_inputs):
+    products = [(first, first_inputs), (second, second_inputs or first_inputs)]
+    return graphs.concat(context, *(graphs.mul_mat(context, *each) for each in products), 0)
+
+
+@pytest.mark.parametrize("types", [("Q4_K", "Q4_K"), ("Q4_K", "Q6_K"), ("Q4_0", "Q8_0")])
+@pytest.mark.parametrize("shares_input", [True, False])
+def test_products_in_a_row_equal_each_alone(types, shares_input, fastest):
+    (first, inputs), (second, _) = (operands(name, 9 + i) for i, name in enumerate(types))
+    others = inputs if shares_input else inputs[::-1]
+    stored = [first, Stored.of(inputs), second, None if shares_input else Stored.of(others)]
+    result = graphs.compute(side_by_side, stored, (9, 2 * ROWS), *fastest)
+    alone = [multiply(first, inputs, fastest), multiply(second, others, fastest)]
+    assert result.tobytes() == np.hstack(alone).tobytes()
+
+
+def test_products_that_share_an_input_may_have_other_experts(fastest):
+    weights, inputs = operands("Q8_0", 10, matrices=(4,))
+    routes = np.random.default_rng(0).integers(4, size=(2, 10, 1))
+    shared = [weights, Stored.of(inputs[:, None])]
+    lists = [Stored.of(each, "I32") for each in routes]
+
+    def build(context, weights, inputs, *lists):
+        products = (graphs.mul_mat_id(context, weights, inputs, each) for each in lists)
+        return graphs.concat(context, *products, 0)
+
+    result = graphs.compute(build, shared + lists, (10, 2 * ROWS), *fastest)
+    alone = [graphs.compute(graphs.mul_mat_id, [*shared, x], (10, ROWS), *fastest) for x in lists]
+    assert result.tobytes() == np.hstack(alone).tobytes()
+
+
+def test_a_graph_that_runs_again_reads_its_new_input(fastest):
+    weights, inputs = operands("Q4_K", 3)
+    stored, later = [weights, Stored.of(-inputs)], [None, Stored.of(inputs)]
+    result = graphs.compute(graphs.mul_mat, stored, (3, ROWS), *fastest, then=later)
+    assert result.tobytes() == multiply(weights, inputs, fastest).tobytes()
+
+
 @pytest.mark.parametrize("magnitude", [1.0, 3e-3, 1e-4])  # the small ones have subnormal scales
 def test_coarse_panels_round_8_bits_to_the_nearest_of_5(magnitude, fastest):
     weights = Stored.of(magnitude * np.random.default_rng(0).normal(size=(ROWS, 256)), "Q8_0")

@@ -1,4 +1,4 @@
-"""Single ggml nodes, computed through the hook just as libllama's are."""
+"""Small ggml graphs, computed through the hook just as libllama's are."""
 
 import ctypes
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -20,6 +20,8 @@ _free = bind("ggml_free", None, P)
 _new_tensor = bind("ggml_new_tensor_4d", P, P, c_int, c_int64, c_int64, c_int64, c_int64)
 _new_graph = bind("ggml_new_graph", P, P)
 _expand = bind("ggml_build_forward_expand", None, P, P)
+_node_count = bind("ggml_graph_n_nodes", c_int, P)
+_node_at = bind("ggml_graph_node", P, P, c_int)
 _cpu = bind("ggml_backend_cpu_init", P)
 _set_threads = bind("ggml_backend_cpu_set_n_threads", None, P, c_int)
 _allocate = bind("ggml_backend_alloc_ctx_tensors", P, P, P)
@@ -32,6 +34,8 @@ _free_backend = bind("ggml_backend_free", None, P)
 _quantize = bind("ggml_quantize_chunk", c_size_t, c_int, P, P, c_int64, c_int64, c_int64, P)
 mul_mat = bind("ggml_mul_mat", P, P, P, P)
 mul_mat_id = bind("ggml_mul_mat_id", P, P, P, P, P)
+concat = bind("ggml_concat", P, P, P, P, c_int)
+rms_norm = bind("ggml_rms_norm", P, P, P, c_float)
 permute = bind("ggml_permute", P, P, P, c_int, c_int, c_int, c_int)
 attention = bind("ggml_flash_attn_ext", P, P, P, P, P, P, c_float, c_float, c_float)
 attention_rows = bind("ggml_flash_attn_ext_rows", P, P, P, P, P, P, P, c_float, c_float, c_float)
@@ -65,8 +69,9 @@ class Stored:
         return quants.dequantize(self.data, self.type).astype(np.float64)
 
 
-def compute(build, inputs, shape, library, instruction_set, threads=2, coarse=False):
-    """The result of `build(context, *tensors)`. No instruction set means ggml's own kernel."""
+def compute(build, inputs, shape, library, instruction_set, threads=2, coarse=False, then=None):
+    """The result of `build(context, *tensors)`. No instruction set means ggml's own kernel.
+    With `then`, the graph runs again, after those inputs are written."""
     context, backend = _init(_InitParams(1 << 20, None, True)), _cpu()
     tensors = [
         each and _new_tensor(context, each.type, *(*each.shape[::-1], 1, 1, 1)[:4])
@@ -77,20 +82,21 @@ def compute(build, inputs, shape, library, instruction_set, threads=2, coarse=Fa
     _expand(graph, node)
     buffer = _allocate(context, backend)
     _set_usage(buffer, _WEIGHTS_USAGE)
-    for tensor, each in zip(tensors, inputs, strict=True):
-        if each:
-            _write(tensor, each.data.ctypes.data, 0, each.data.nbytes)
-    result = np.full(shape, np.nan, np.float32)
-    _write(node, result.ctypes.data, 0, result.nbytes)
-
     kernels = instruction_set and Kernels(instruction_set, library, coarse=coarse)
-    if kernels:
-        hook = Hook(kernels)
-        hook.callback(node, True, hook.handle)
-        assert hook.inexact_reason is None
+    hook = kernels and Hook(kernels)
     _set_threads(backend, threads)
-    assert _compute(backend, graph) == 0
-    _read(node, result.ctypes.data, 0, result.nbytes)
+    for values in filter(None, (inputs, then)):
+        for tensor, each in zip(tensors, values, strict=True):
+            if each:
+                _write(tensor, each.data.ctypes.data, 0, each.data.nbytes)
+        result = np.full(shape, np.nan, np.float32)
+        _write(node, result.ctypes.data, 0, result.nbytes)
+        if hook:
+            for index in range(_node_count(graph)):
+                hook.callback(_node_at(graph, index), True, hook.handle)
+            assert hook.inexact_reason is None
+        assert _compute(backend, graph) == 0
+        _read(node, result.ctypes.data, 0, result.nbytes)
 
     if kernels:
         hook.close()

@@ -77,7 +77,7 @@ void multiply(const Variant& variant, int64_t tokens, bool has_experts) {
     const Layout& layout = *find_layout(Block::kType, /*coarse=*/tokens % 5 == 0);
     const int64_t columns =
         Block::kValues == kLanes ? 1 + below(70) : Block::kValues * (1 + below(3));
-    const int64_t rows = 1 + below(50), used = 1 + below(3), experts = 4;
+    const int64_t rows = 1 + below(tokens < 100 ? 90 : 50), used = 1 + below(3), experts = 4;
     Array weights(Block::kType, columns, rows, has_experts ? experts : 1);
     Array input(Type::F32, columns, has_experts ? 1 : tokens, has_experts ? tokens : 1);
     Array node(Type::F32, rows, has_experts ? used : tokens, has_experts ? tokens : 1);
@@ -87,11 +87,12 @@ void multiply(const Variant& variant, int64_t tokens, bool has_experts) {
 
     PanelStore store(false);
     Panels& panels = store.find_or_add(weights, layout);
-    std::vector<char> activations(activation_bytes(node, panels, variant));
+    ActivationCache activations;
+    activations.buffer.reserve(activation_bytes(node, panels, variant));
     const std::string name = "type " + std::to_string(static_cast<int>(Block::kType)) + ", " +
                              std::to_string(tokens) + (has_experts ? " routed tokens" : " tokens");
     report(name, node, [&](Team& team, Worker worker) {
-        compute_product(node, panels, variant, activations.data(), team, worker);
+        compute_product(node, panels, variant, activations, team, worker);
     });
 }
 
@@ -127,6 +128,14 @@ void attend(const Variant& variant, int round) {
     });
 }
 
+void normalize(const Variant& variant, int64_t size) {
+    Array input(Type::F32, size, 1), node(Type::F32, size, 1);
+    report("norm of " + std::to_string(size), node, [&](Team&, Worker worker) {
+        if (worker.index == 0)
+            variant.normalize(input.at<float>(0), size, 1e-5f, node.at<float>(0));
+    });
+}
+
 void draw_and_scan(int round) {
     std::vector<float> logits(1 + below(600));
     for (float& logit : logits) logit = below(40) / 4.0f;
@@ -148,5 +157,6 @@ int main(int count, char** arguments) {
     for (const int tokens : {1, 7, 30}) multiply_each(Formats{}, *variant, tokens, true);
     multiply_each(Formats{}, *variant, 1001, false);
     for (int round = 0; round < 200; ++round) attend(*variant, round);
+    for (int size = 1; size < 70; ++size) normalize(*variant, size);
     for (int round = 0; round < 100; ++round) draw_and_scan(round);
 }
