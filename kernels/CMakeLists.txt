@@ -15,6 +15,8 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # These passes reorder a tile's sums so that its accumulators no longer fit in registers.
     add_compile_options(-fno-tree-reassoc -fno-tree-ter -fno-tree-pre)
+    # Or what surrounds a tile's loop can fill it with copies from register to register.
+    add_compile_options(-fira-region=all)
 endif()
 if(PACELINE_SIMDE)
     add_compile_definitions(PACELINE_EMULATED)
