@@ -225,12 +225,12 @@ def test_a_failed_self_test_falls_back_to_stock(tiny, monkeypatch, caplog):
 def test_start_up_is_logged_with_a_warning_about_an_unusable_gpu(tiny, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "paceline")
     cpu = devices.cpu_device()
-    monkeypatch.setattr(devices, "_devices", lambda connections=(): [cpu])
+    monkeypatch.setattr(devices, "_devices", lambda rpc=(): [cpu])
     monkeypatch.setattr(devices, "_GPU_SIGNS", {str(Path(__file__)): ("An NVIDIA", "cuda")})
     LLM(tiny()).close()
     assert "--backend cuda" not in caplog.text  # conftest.py has hidden it on purpose
     for name in devices._GPU_FILTERS:
-        monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv(name, "0")
     LLM(tiny()).close()
     assert "--backend cuda" in caplog.text
     assert "context 2048, kernels" in caplog.text

@@ -89,7 +89,10 @@ def memory_queries(monkeypatch):
     return queries
 
 
-@pytest.mark.parametrize("options", [{"device": "none"}, {"gpu_layers": 0, "cpu_moe": True}])
+@pytest.mark.parametrize(
+    "options",
+    [{"device": "none"}, {"gpu_layers": 0, "cpu_moe": True}, {"gpu_layers": 0, "device": "gpu"}],
+)
 def test_a_load_on_the_cpu_does_not_ask_a_gpu_for_its_memory(tiny, memory_queries, options):
     """CUDA makes a context in order to answer, which takes some of that memory."""
     with LLM(tiny(), **options) as llm:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from paceline.errors import WorkerError
 from paceline.folders import cache_folder
-from paceline.native.devices import Device, choose_gpus, cpu_device
+from paceline.native.devices import Device, choose_gpus, cpu_device, with_memory
 from paceline.native.host import thread_count
 from paceline.native.rpc_server import RpcServer
 from paceline.options.rpc import WorkerOptions
@@ -58,4 +58,5 @@ def _offered(names: Sequence[str]) -> list[Device]:
     others = [name for name in names if name.lower() != "cpu"]
     if names and not others:
         return cpu
-    return choose_gpus(others) + cpu * (len(others) < len(names)) or cpu
+    gpus = [with_memory(gpu) for gpu in choose_gpus(others)]
+    return gpus + cpu * (len(others) < len(names)) or cpu

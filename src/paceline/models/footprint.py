@@ -8,6 +8,7 @@ from paceline.native.devices import cpu_device
 from paceline.native.header import ModelFiles
 from paceline.native.host import available_memory
 from paceline.native.kernels import kernel_library
+from paceline.native.devices import with_memory
 from paceline.native.params import used_gpus
 from paceline.native.tensor_types import TensorType
 from paceline.options import LoadOptions
@@ -92,7 +93,7 @@ def room_for(options: LoadOptions, *others: LoadOptions) -> dict[str, int]:
     gpus = {gpu.name: gpu for each in (options, *others) for gpu in used_gpus(each)}
     margins = options.fit_target or (_GPU_MARGIN,)
     room = {HOST: usable_memory()}
-    for index, gpu in enumerate(gpus.values()):
+    for index, gpu in enumerate(map(with_memory, gpus.values())):
         if gpu.total_bytes or gpu.is_cuda:  # some never tell, but CUDA only when it is full
             room[gpu.name] = max(0, gpu.free_bytes - (margins[min(index, len(margins) - 1)] << 20))
     return room

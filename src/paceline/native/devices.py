@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paceline.errors import OptionError
 from paceline.native.library import bind
-from paceline.native.rpc import Connection, connect
+from paceline.native.rpc import connect
 
 _count = bind("ggml_backend_dev_count", c_size_t)
 _device = bind("ggml_backend_dev_get", c_void_p, c_size_t)
@@ -43,23 +43,23 @@ class Device:
 def list_devices(rpc: Sequence[str] = ()) -> list[Device]:
     """The CPU, every GPU that this build can use, and the devices of the workers in `rpc`. Those
     count as GPUs, and are called RPC0, RPC1 and so on, in that order."""
+    return [with_memory(device) for device in _devices(rpc)]
+
+
+def _devices(rpc: Sequence[str] = ()) -> list[Device]:
+    """Only remote ones have their memory filled in: CUDA takes some for good if it is asked."""
     connections = [connect(address) for address in rpc]
-    return [_with_memory(device) for device in _devices(connections)]
-
-
-def _devices(connections: Sequence[Connection] = ()) -> list[Device]:
-    """Without their memory. Asking a GPU for that makes CUDA take some of it for good."""
     devices = [_describe(handle) for handle in map(_device, range(_count()))]
     remote = (handle for connection in connections for handle in connection.devices)
     # ggml's own numbers run on from one load to the next.
     return devices + [
-        replace(_describe(handle), name=f"RPC{index}", is_remote=True)
+        replace(with_memory(_describe(handle)), name=f"RPC{index}", is_remote=True)
         for index, handle in enumerate(remote)
     ]
 
 
 def cpu_device() -> Device:
-    return _with_memory(next(device for device in _devices() if device.name == "CPU"))
+    return with_memory(next(device for device in _devices() if device.name == "CPU"))
 
 
 def _describe(handle: int) -> Device:
@@ -67,26 +67,28 @@ def _describe(handle: int) -> Device:
     return Device(name, description, _kind(handle) in (_DISCRETE, _INTEGRATED), 0, 0, handle)
 
 
-def _with_memory(device: Device) -> Device:
+def with_memory(device: Device) -> Device:
+    if device.is_remote:  # it was asked while it was connected
+        return device
     free, total = c_size_t(), c_size_t()
     _memory(device.handle, ctypes.byref(free), ctypes.byref(total))
     return replace(device, free_bytes=free.value, total_bytes=total.value)
 
 
 def choose_gpus(names: Sequence[str], rpc: Sequence[str] = ()) -> list[Device]:
-    """The GPUs that the `device` and `rpc` options name, in the order in which they get layers."""
+    """The GPUs that the `device` and `rpc` options name, in the order in which they get layers.
+    Their memory needs `with_memory`."""
     wanted = [name.lower() for name in names]
     if wanted in (["none"], ["cpu"]):
         return []
-    connections = [connect(address) for address in rpc]
-    gpus = {device.name.lower(): device for device in _devices(connections) if device.is_gpu}
+    gpus = {device.name.lower(): device for device in _devices(rpc) if device.is_gpu}
     if wanted in ([], ["gpu"]):
-        return [_with_memory(gpu) for gpu in _preferred(list(gpus.values()))]
+        return _preferred(list(gpus.values()))
     for name in names:
         if name.lower() not in gpus:
             known = ", ".join(["cpu", *(gpu.name for gpu in gpus.values())])
             raise OptionError(f"There is no device {name!r}; this build has {known}.")
-    return [_with_memory(gpus[name]) for name in dict.fromkeys(wanted)]
+    return [gpus[name] for name in dict.fromkeys(wanted)]
 
 
 def _preferred(gpus: list[Device]) -> list[Device]:
@@ -97,8 +99,7 @@ def _preferred(gpus: list[Device]) -> list[Device]:
 
 
 def find_buffer_type(name: str, rpc: Sequence[str] = ()) -> int:
-    connections = [connect(address) for address in rpc]
-    handles = [_buffer_type(device.handle) for device in _devices(connections)]
+    handles = [_buffer_type(device.handle) for device in _devices(rpc)]
     known: dict[str, int] = {_buffer_type_name(handle).decode(): handle for handle in handles}
     if name not in known:
         raise OptionError(f"There is no buffer type {name!r}; this build has {', '.join(known)}.")
@@ -107,8 +108,8 @@ def find_buffer_type(name: str, rpc: Sequence[str] = ()) -> int:
 
 def unusable_gpu_advice() -> str | None:
     """What to tell a user whose machine has a GPU, if this build can use none."""
-    # Whoever chooses among GPUs in the environment may have hidden them on purpose.
-    if any(device.is_gpu for device in _devices()) or os.environ.keys() & _GPU_FILTERS:
+    are_hidden = any(os.environ.get(name) in ("", "-1") for name in _GPU_FILTERS)
+    if are_hidden or any(device.is_gpu for device in _devices()):
         return None
     for sign, (vendor, backend) in _GPU_SIGNS.items():
         if Path(sign).exists():

@@ -28,8 +28,6 @@ class _Placement(ctypes.Structure):
 
 def used_gpus(options: LoadOptions) -> list[Device]:
     """Those that get layers, RPC workers included."""
-    if options.gpu_layers == 0 and not options.device and not options.rpc:
-        return []  # there is no name to check, and looking at a GPU takes some of its memory
     gpus = choose_gpus(options.device, options.rpc)
     return gpus if options.gpu_layers != 0 else []
 
