@@ -55,7 +55,10 @@ class Attention {
         sight().find();
         for (int q = 0; q < task_.query_count; ++q) prepare(q);
         sweep(task_.keys, [&](auto... block) ALWAYS_INLINE { score_block(block...); });
-        for (int q = 0; q < task_.query_count; ++q) weigh(q), start_sums(q);
+        for (int q = 0; q < task_.query_count; ++q) {
+            weigh(q);
+            start_sums(q);
+        }
         sweep(task_.values, [&](auto... block) ALWAYS_INLINE { add_block(block...); });
         for (int q = 0; q < task_.query_count; ++q) finish(q);
     }
@@ -128,7 +131,7 @@ class Attention {
         }
     }
 
-    // Returns the columns of a block that any query sees. The others may have no cell, so they
+    // Returns the columns of a block that any query may see. The others may have no cell, so they
     // stand in for one that has.
     uint32_t find_cells(const CacheView& cache, int64_t block, const char* (&cells)[kLanes]) const {
         const uint32_t wanted = block < scratch_.blocks ? sight().outline(block).wanted : 0;
@@ -204,9 +207,10 @@ class Attention {
         const auto gather = [&](auto& sums, const auto& earlier) ALWAYS_INLINE {
             each([&](int q, int j) ALWAYS_INLINE { sums[q][j] = add(earlier[q][j], sums[q][j]); });
         };
-        Floats dots[4][Queries][4];  // by turn
+        constexpr int kQuarters[] = {0, 2, 1, 3};  // they add up as (0 + 2) + (1 + 3)
+        Floats dots[4][Queries][4];                // by turn
         unroll<4>([&](int turn) ALWAYS_INLINE {
-            const int quarter = kInPairs[turn];
+            const int quarter = kQuarters[turn];
             auto& sums = dots[turn];
             each([&](int q, int j) ALWAYS_INLINE { sums[q][j] = splat(0.0f); });
 #pragma GCC unroll 1
@@ -262,6 +266,7 @@ class Attention {
                 store(scores(q, block), max(splat(kNoWeight), to_floats(weights)));
                 totals = add(totals, weights);
             }
+            // The lanes are unsigned, and only their halves have sums that fit.
             total += (int64_t{sum_of(shift_right<16>(totals))} << 16) +
                      sum_of(bit_and(totals, splat(0xffff)));
         }

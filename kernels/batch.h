@@ -97,7 +97,9 @@ class Batch {
             reinterpret_cast<const Token*>(tile_.activations) + first * tile_.tokens;
         Ahead ahead = plan_fetch(first);
         const int64_t groups_left = divide_up(tile_.blocks - first, kGroup);
-        const Place place{first == 0, groups_left == 1 && is_whole(), groups_left == 2};
+        const Place place{.is_first = first == 0,
+                          .writes_outputs = groups_left == 1 && is_whole(),
+                          .fetches_outputs = groups_left == 2};
         add_tile<kTokens, true>(0, tokens, count, place, ahead);
         int t = kTokens;
         for (; t + kTokens <= tile_.tokens; t += kTokens) {

@@ -28,7 +28,7 @@ ALWAYS_INLINE inline void with_count(int count, Body body) {
     });
 }
 
-// Unless the instruction set has one of its own.
+// A template, so that an instruction set can have a plain one of its own.
 template <class = void>
 ALWAYS_INLINE inline Ints empty_sum() {
     return splat(0);

@@ -2,7 +2,7 @@
 //
 // libllama shows each node to a context's `cb_eval` callback before computing it. The hook turns
 // products, attention and norms into custom nodes with the same sources and output. A reused graph
-// keeps the change, and the hook passes over it.
+// keeps the change. Its nodes are still shown, which tells the hook that their values are new.
 #pragma once
 
 #include <string>
@@ -26,7 +26,7 @@ class Hook {
     // Each returns why the node has to stay with ggml, or nothing if it took the node.
     std::string take_product(ggml::Tensor& node);
     std::string take_attention(ggml::Tensor& node);
-    // Only for speed: ggml gives the same bits.
+    // For speed with many tokens. ggml gives the same bits.
     void take_norm(ggml::Tensor& node);
 
     const Variant& variant_;

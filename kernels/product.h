@@ -7,10 +7,11 @@
 
 namespace paceline {
 
-// Products in a row often share their input, as those for queries, keys and values do.
+// Products in a row often share their input, as those for queries, keys and values do. A graph
+// does not write to a tensor between two products that read it.
 struct ActivationCache {
     Buffer buffer;
-    const ggml::Tensor* quantized_for = nullptr;  // the last product, if its input is unchanged
+    const ggml::Tensor* quantized_for = nullptr;  // the last product of the graph that is running
 };
 
 // The size of the buffer that `compute_product` needs for the node's activations.

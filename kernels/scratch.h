@@ -14,7 +14,7 @@ struct Outline {
     bool is_open;     // all see all of it, and their masks add nothing
 };
 
-// Carves it out of one buffer. Columns are taken in blocks of sixteen.
+// Carves its parts out of one buffer. Columns are taken in blocks of sixteen.
 struct Scratch {
     int64_t blocks, score_stride, key_width, value_width;
     size_t bytes = 0;
@@ -27,8 +27,8 @@ struct Scratch {
     uint16_t* seen;        // [block][query], a bit for each column that counts
     double* inverse_sums;  // [query]
     double* sums;          // [query][value_width]
-    float* keys;           // [lane][key_width], one block of one head
-    double* values;        // [lane][value_width], likewise
+    float* keys;           // [chunk][quarter][4][lane], one block of one head
+    double* values;        // [lane][value_width], one block of one head
 
     Scratch(const AttentionTask& task, char* buffer)
         : blocks(chunks_of(task.columns)),

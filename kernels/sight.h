@@ -19,6 +19,7 @@ class Sight {
     void find() const {
         combine_masks();
         for (int64_t block = 0; block < scratch_.blocks; ++block) {
+            // The bits that all masks share make minus infinity only where all hide a column.
             const Floats common = load_halves(scratch_.in_all + block * kLanes);
             const uint16_t wanted = columns_with_cells(block) & unhidden(common);
             const bool is_plain = !wanted || !sum_of(load_shorts(scratch_.in_any + block * kLanes));
@@ -49,8 +50,8 @@ class Sight {
             const auto joins = [&](uint16_t bits) ALWAYS_INLINE {
                 return MustAgree ? bits == seen(q, block) : !bits == !seen(q, block);
             };
-            for (count = is_open ? most : 1; count < most && joins(seen(q + count, block));)
-                ++count;
+            count = is_open ? most : 1;
+            while (count < most && joins(seen(q + count, block))) ++count;
             if (!seen(q, block)) continue;
             with_count<Most>(count, [&](auto size) ALWAYS_INLINE { visit(q, size); });
         }

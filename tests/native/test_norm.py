@@ -30,6 +30,19 @@ def test_rows_may_lie_apart_and_be_fewer_than_the_threads(fastest):
     assert normalize(rows, fastest, **options) == normalize(rows, GGML, **options)
 
 
+@pytest.mark.parametrize(
+    "norm", [graphs.rms_norm, graphs.rms_norm_in_place], ids=["apart", "in place"]
+)
+def test_a_weighted_norm_has_the_bits_of_ggmls_fused_one(norm, fastest):
+    def build(context, rows, weights):
+        return graphs.mul(context, norm(context, rows, 1e-5), weights)
+
+    random = np.random.default_rng(0)
+    inputs = [Stored.of(random.normal(size=shape)) for shape in ((5, 200), (200,))]
+    ours, theirs = (graphs.compute(build, inputs, (5, 200), *each) for each in (fastest, GGML))
+    assert ours.tobytes() == theirs.tobytes()
+
+
 def test_the_bits_are_the_same_where_the_order_of_the_sum_matters(fastest):
     """Three squares add up to halfway between floats. The rest are lost if added one by one."""
     rows = np.full((200, 1024), 2.0**-28)

@@ -170,19 +170,29 @@ def test_products_in_a_row_equal_each_alone(types, shares_input, fastest):
     assert result.tobytes() == np.hstack(alone).tobytes()
 
 
-def test_products_that_share_an_input_may_have_other_experts(fastest):
+@pytest.mark.parametrize("second", [0, 1])
+def test_products_that_share_an_input_have_the_same_experts_or_others(second, fastest):
     weights, inputs = operands("Q8_0", 10, matrices=(4,))
     routes = np.random.default_rng(0).integers(4, size=(2, 10, 1))
     shared = [weights, Stored.of(inputs[:, None])]
     lists = [Stored.of(each, "I32") for each in routes]
 
     def build(context, weights, inputs, *lists):
-        products = (graphs.mul_mat_id(context, weights, inputs, each) for each in lists)
+        products = (graphs.mul_mat_id(context, weights, inputs, lists[i]) for i in (0, second))
         return graphs.concat(context, *products, 0)
 
     result = graphs.compute(build, shared + lists, (10, 2 * ROWS), *fastest)
     alone = [graphs.compute(graphs.mul_mat_id, [*shared, x], (10, ROWS), *fastest) for x in lists]
-    assert result.tobytes() == np.hstack(alone).tobytes()
+    assert result.tobytes() == np.hstack([alone[0], alone[second]]).tobytes()
+
+
+def test_a_matrix_and_a_stack_share_an_input(fastest):
+    stack, inputs = operands("Q8_0", 12, matrices=(2,))
+    inputs = inputs.reshape(2, 6, -1)
+    stored = [matrix(stack, 0), Stored.of(inputs), stack, None]
+    result = graphs.compute(side_by_side, stored, (2, 6, 2 * ROWS), *fastest)
+    alone = [multiply(each, inputs, fastest) for each in (stored[0], stack)]
+    assert result.tobytes() == np.concatenate(alone, axis=-1).tobytes()
 
 
 def test_a_graph_that_runs_again_reads_its_new_input(fastest):

@@ -1,7 +1,7 @@
 """Small ggml graphs, computed through the hook just as libllama's are."""
 
 import ctypes
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
@@ -22,6 +22,7 @@ _new_graph = bind("ggml_new_graph", P, P)
 _expand = bind("ggml_build_forward_expand", None, P, P)
 _node_count = bind("ggml_graph_n_nodes", c_int, P)
 _node_at = bind("ggml_graph_node", P, P, c_int)
+_operator = bind("ggml_op_desc", c_char_p, P)
 _cpu = bind("ggml_backend_cpu_init", P)
 _set_threads = bind("ggml_backend_cpu_set_n_threads", None, P, c_int)
 _allocate = bind("ggml_backend_alloc_ctx_tensors", P, P, P)
@@ -34,6 +35,8 @@ _free_backend = bind("ggml_backend_free", None, P)
 _quantize = bind("ggml_quantize_chunk", c_size_t, c_int, P, P, c_int64, c_int64, c_int64, P)
 mul_mat = bind("ggml_mul_mat", P, P, P, P)
 mul_mat_id = bind("ggml_mul_mat_id", P, P, P, P, P)
+mul = bind("ggml_mul", P, P, P, P)
+rms_norm_in_place = bind("ggml_rms_norm_inplace", P, P, P, c_float)
 concat = bind("ggml_concat", P, P, P, P, c_int)
 rms_norm = bind("ggml_rms_norm", P, P, P, c_float)
 permute = bind("ggml_permute", P, P, P, c_int, c_int, c_int, c_int)
@@ -42,6 +45,7 @@ attention_rows = bind("ggml_flash_attn_ext_rows", P, P, P, P, P, P, P, c_float, 
 add_sinks = bind("ggml_flash_attn_ext_add_sinks", None, P, P)
 
 _WEIGHTS_USAGE = 1
+_TAKEN = {b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT", b"RMS_NORM"}
 
 
 class Stored:
@@ -94,6 +98,7 @@ def compute(build, inputs, shape, library, instruction_set, threads=2, coarse=Fa
         if hook:
             for index in range(_node_count(graph)):
                 hook.callback(_node_at(graph, index), True, hook.handle)
+                assert _operator(_node_at(graph, index)) not in _TAKEN
             assert hook.inexact_reason is None
         assert _compute(backend, graph) == 0
         _read(node, result.ctypes.data, 0, result.nbytes)
