@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from paceline.native.context import Context
-from paceline.native.devices import cpu_device
+from paceline.native.devices import cpu_device, with_memory
 from paceline.native.header import ModelFiles
 from paceline.native.host import available_memory
 from paceline.native.kernels import kernel_library
-from paceline.native.devices import with_memory
 from paceline.native.params import used_gpus
 from paceline.native.tensor_types import TensorType
 from paceline.options import LoadOptions
