@@ -1,24 +1,31 @@
 #pragma once
 
-#include <vector>
+#include <cstring>
+#include <memory>
+#include <new>
 
 #include "variant.h"
 
 namespace paceline {
 
-// Working memory that starts on a cache line and only ever grows.
+// Working memory that starts on a cache line and only ever grows. It has no byte to spare, so that
+// a sanitizer sees any access beyond it.
 class Buffer {
   public:
     void reserve(size_t bytes) {
-        if (bytes > lines_.size() * kCacheLine) lines_ = std::vector<Line>(bytes / kCacheLine + 1);
+        if (bytes <= bytes_) return;
+        data_.reset(static_cast<char*>(std::memset(operator new(bytes, kAlignment), 0, bytes)));
+        bytes_ = bytes;
     }
-    char* data() { return reinterpret_cast<char*>(lines_.data()); }
+    char* data() { return data_.get(); }
 
   private:
-    struct alignas(kCacheLine) Line {
-        char bytes[kCacheLine];
+    static constexpr std::align_val_t kAlignment{kCacheLine};
+    struct Free {
+        void operator()(char* data) const { operator delete(data, kAlignment); }
     };
-    std::vector<Line> lines_;
+    std::unique_ptr<char, Free> data_;
+    size_t bytes_ = 0;
 };
 
 }  // namespace paceline
