@@ -6,7 +6,8 @@
 namespace paceline {
 namespace {
 
-inline double add_squares(double sum, const float* values, int64_t begin, int64_t end) {
+inline double sum_of_squares(const float* values, int64_t begin, int64_t end) {
+    double sum = 0;
     for (int64_t i = begin; i < end; ++i) sum += values[i] * values[i];
     return sum;
 }
@@ -18,13 +19,13 @@ inline float mean_square(const float* values, int64_t count) {
         const Floats part = load_floats(values + i);
         sums = add(sums, to_doubles(mul(part, part)));
     }
-    double lanes[kLanes], sum = add_squares(0, values, i, count);
+    double lanes[kLanes], sum = sum_of_squares(values, i, count);
     store(lanes, sums);
     for (const double lane : lanes) sum += lane;
     // Another order changes the sum by less than this, which the float nearly always hides.
     const double doubt = sum * (count + kLanes) * 0x1p-52;
     const float least = (sum - doubt) / count, most = (sum + doubt) / count;
-    return least == most ? least : add_squares(0, values, 0, count) / count;
+    return least == most ? least : sum_of_squares(values, 0, count) / count;
 }
 
 void normalize(const float* values, int64_t count, float epsilon, float* output) {

@@ -31,8 +31,8 @@ void release_file_pages(const ggml::Tensor& tensor) {
 
 Panels::Panels(const PanelStore& store, const ggml::Tensor& source, const Layout& layout)
     : store(store),
-      blocks(round_up(source.ne[0], layout.block_values) / layout.block_values),
-      per_matrix(round_up(source.ne[1], kLanes) / kLanes),
+      blocks(divide_up(source.ne[0], layout.block_values)),
+      per_matrix(divide_up(source.ne[1], kLanes)),
       count(per_matrix * source.ne[2] * source.ne[3]),
       panel_bytes(blocks * layout.block_bytes),
       source_(source),

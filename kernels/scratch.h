@@ -37,7 +37,7 @@ struct Scratch {
           value_width(chunks_of(task.values.head_size) * kLanes) {
         const auto carve = [&]<class T>(T*& part, int64_t count) {
             part = buffer ? reinterpret_cast<T*>(buffer + bytes) : nullptr;
-            bytes += (count * sizeof(T) + kCacheLine - 1) / kCacheLine * kCacheLine;
+            bytes += divide_up(count * sizeof(T), kCacheLine) * kCacheLine;
         };
         carve(queries, task.query_count * key_width);
         carve(scores, task.query_count * score_stride);
