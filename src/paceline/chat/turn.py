@@ -56,6 +56,8 @@ class Turn:
     grammar: Grammar | None
     budget: ThinkingBudget | None
     parser: ReplyParser | None
+    unenforced: tuple[str, ...] = ()
+    """Notes on what the reply's schema and the tools' schemas ask for, but no grammar enforces."""
 
 
 class Chat:
