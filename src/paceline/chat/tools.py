@@ -27,6 +27,8 @@ class Tools(NamedTuple):
     callable: dict[str, Schema]
     must_call: bool
     is_named: bool
+    unenforced: tuple[str, ...] = ()
+    """The keywords of their schemas that no grammar can enforce, each with its tool and path."""
 
 
 def checked_tools(options: ChatOptions) -> Tools:

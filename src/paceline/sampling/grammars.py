@@ -25,6 +25,8 @@ class Grammar(NamedTuple):
     lark: str
     inner: "Grammar | None" = None
     """What `lark` calls `@inner`."""
+    unenforced: tuple[str, ...] = ()
+    """The keywords of its schemas that it does not enforce, each with its path."""
 
     def serialized(self) -> str:
         grammars = [{"name": "outer", "lark_grammar": self.lark}]
