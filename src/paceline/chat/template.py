@@ -15,6 +15,7 @@ from paceline.chat.sandbox import RefusalError, compile_template
 from paceline.errors import ModelError, OptionError, PacelineError, PromptError
 from paceline.native.templates import apply_builtin, builtin_names
 from paceline.options import LoadOptions
+from paceline.textfiles import read_text
 
 CHATML = """\
 {% for message in messages %}
@@ -36,14 +37,19 @@ def given_template(options: LoadOptions) -> str | None:
     """The source or the name that is to replace the model's own."""
     source, name = options.chat_template, "chat_template"
     if path := options.chat_template_file:
-        try:
-            source, name = path.read_text("utf-8-sig"), "chat_template_file"
-        except (OSError, UnicodeError) as error:
-            raise OptionError(f"Cannot read the chat_template_file: {_clause(error)}.") from None
+        source, name = read_text(path, error=OptionError), "chat_template_file"
     if source is not None and source not in builtin_names() and not re.search(r"\{[{%]", source):
         names = ", ".join(builtin_names())
         raise OptionError(f"Invalid {name}: it should be Jinja source, or one of {names}.")
     return source
+
+
+def own_template(default: str | None, tool_use: str | None) -> str | None:
+    """One source for a file's two templates. As in transformers, tools select the second."""
+    if not (default and tool_use) or default in builtin_names():
+        return tool_use or default
+    default, tool_use = default.removesuffix("\n"), tool_use.removesuffix("\n")
+    return "{% if tools %}\n" + tool_use + "{% else %}\n" + default + "{% endif %}"
 
 
 class ChatTemplate:

@@ -27,7 +27,9 @@ from paceline.native.vocabulary import Vocabulary
 from paceline.options import RequestOptions
 from paceline.options.media import MediaOptions
 from paceline.sampling.budget import ThinkingBudget
+from paceline.sampling.call_gate import CallGate
 from paceline.sampling.grammars import Grammar, requested_grammar
+from paceline.sampling.lexicon import Lexicon
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +58,18 @@ class Turn:
     grammar: Grammar | None
     budget: ThinkingBudget | None
     parser: ReplyParser | None
+    call_gate: Callable[[Lexicon], CallGate | None] = lambda lexicon: None
     unenforced: tuple[str, ...] = ()
     """Notes on what the reply's schema and the tools' schemas ask for, but no grammar enforces."""
 
 
 class Chat:
     def __init__(
-        self, template: ChatTemplate, vocabulary: Vocabulary, media: MediaOptions | None = None
+        self,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        media: MediaOptions | None = None,
+        check_medium: Callable[[Medium], object] = lambda medium: None,
     ) -> None:
         """`media` says which sources a message may name. Without it, the model takes only text."""
         self.template = template

@@ -1,0 +1,63 @@
+"""Keeping a grammar from pushing a model into a tool call that it did not choose."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.native.arrays import Logits
+from paceline.sampling.lexicon import Lexicon
+
+
+class CallGate:
+    """Bans an optional tool call where the model's likeliest token is one that the grammar forbids.
+
+    A mask only removes tokens. Where a model wants to write prose and may not, the opening of a
+    call is often the likeliest token left, and the model then calls for ever. There are two such
+    places: after a call, where the reply should end, and before an answer that has a schema.
+    """
+
+    def __init__(
+        self,
+        lexicon: Lexicon,
+        triggers: Sequence[str] = (),
+        thinking_end: str = "",
+        is_thinking: bool = False,
+    ) -> None:
+        """`triggers` open a call in place of the answer, which starts the reply or follows
+        `thinking_end`. Without them, only the place after a call is watched."""
+        self._lexicon = lexicon
+        self._triggers = [trigger.encode() for trigger in triggers]
+        self._thinking_end = thinking_end.encode()
+        self._is_before_answer = not is_thinking
+        self._recent = b""
+        self._letter = lexicon.tokenize("x")
+
+    def narrowed(self, mask: NDArray[np.bool_], logits: Logits) -> NDArray[np.bool_]:
+        """The grammar's `mask`, without the calls if the model did not choose one."""
+        if mask[logits.argmax()]:
+            return mask
+        ends = self._lexicon.vocabulary.end_tokens
+        is_text_free = mask[self._letter].any()
+        if mask[ends].any() and not is_text_free:
+            kept = ends
+        elif self._triggers and self._is_before_answer:
+            kept = [token for token in np.flatnonzero(mask).tolist() if not self._opens_call(token)]
+        else:
+            return mask
+        narrow = np.zeros_like(mask)
+        narrow[kept] = mask[kept]
+        return narrow if narrow.any() else mask
+
+    def advance(self, token: int) -> None:
+        if not self._triggers or not (piece := self._lexicon.piece(token).strip()):
+            return
+        end = self._thinking_end
+        self._recent = (self._recent + piece)[-len(end) :] if end else b""
+        self._is_before_answer = bool(end) and self._recent == end
+
+    def _opens_call(self, token: int) -> bool:
+        piece = self._lexicon.piece(token).lstrip()
+        return bool(piece) and any(
+            trigger.startswith(piece) or piece.startswith(trigger) for trigger in self._triggers
+        )
