@@ -62,6 +62,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_variant(neon neon.h -march=armv8.2-a+dotprod)
 endif()
 
-add_library(paceline_kernels SHARED api.cpp ggml_abi.cpp hook.cpp recurrent.cpp)
+add_library(paceline_kernels SHARED api.cpp ggml_abi.cpp hook.cpp lazy_buffers.cpp lora.cpp
+                                    recurrent.cpp)
 target_link_libraries(paceline_kernels PRIVATE compute)
 install(TARGETS paceline_kernels LIBRARY DESTINATION paceline/native)

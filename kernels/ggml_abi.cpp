@@ -97,7 +97,8 @@ bool find_operators() {
            find(operators.flash_attn_ext, "FLASH_ATTN_EXT") &&
            find(operators.rms_norm, "RMS_NORM") &&
            find(operators.gated_delta_net, "GATED_DELTA_NET") &&
-           find(operators.get_rows, "GET_ROWS") && find(operators.set_rows, "SET_ROWS");
+           find(operators.get_rows, "GET_ROWS") && find(operators.set_rows, "SET_ROWS") &&
+           find(operators.add, "ADD") && find(operators.scale, "SCALE");
 }
 
 }  // namespace

@@ -68,8 +68,8 @@ inline constexpr int kMaxThreads = 512;
 
 // Operator numbers change between releases, so they are looked up by name.
 struct Operators {
-    int32_t mul_mat, mul_mat_id, flash_attn_ext, rms_norm, gated_delta_net, get_rows, set_rows,
-        custom;
+    int32_t mul_mat, mul_mat_id, flash_attn_ext, rms_norm, gated_delta_net, get_rows, set_rows, add,
+        scale, custom;
 };
 extern Operators operators;
 

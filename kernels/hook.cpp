@@ -1,8 +1,10 @@
 #include "hook.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "attention.h"
+#include "lora.h"
 #include "product.h"
 #include "recurrent.h"
 
@@ -56,6 +58,7 @@ void Hook::visit(ggml::Tensor& node) {
         return make_custom(node, copy, this, nullptr);
     }
     if (node.op == ops.rms_norm && ggml::runs_on_cpu(node)) return take_norm(node);
+    if (node.op == ops.add) return take_lora_additions(node);
     const bool is_product = node.op == ops.mul_mat || node.op == ops.mul_mat_id;
     if (!is_product && node.op != ops.flash_attn_ext) return;
     if (ggml::is_hadamard_product(node)) return;  // ggml transforms each row on its own
@@ -110,6 +113,27 @@ std::string Hook::take_attention(ggml::Tensor& node) {
     };
     make_custom(node, compute, this, params_of<AttentionParams>(node));
     return {};
+}
+
+void Hook::take_lora_additions(ggml::Tensor& node) {
+    const auto is_on_cpu = [](const ggml::Tensor* each) { return ggml::runs_on_cpu(*each); };
+    std::vector<ggml::Tensor*> chain;
+    try {
+        chain = lora_additions(node);
+        if (chain.size() < 3 || !std::all_of(chain.begin(), chain.end(), is_on_cpu)) return;
+        lora_sums_.reserve(node.ne[0] * node.ne[1] * node.ne[2] * node.ne[3] * sizeof(double));
+    } catch (const std::bad_alloc&) {
+        if (inexact_reason_.empty()) inexact_reason_ = "there was no memory to add up the adapters";
+        return;
+    }
+    const auto compute = [](ggml::Tensor* node, int thread, int threads, void* self) {
+        auto* sums = reinterpret_cast<double*>(static_cast<Hook*>(self)->lora_sums_.data());
+        add_lora_term(*node, params_of<NodeParams<LoraTerm>>(*node).extra, sums, {thread, threads});
+    };
+    // None has been computed yet. If the chain goes on, its next node changes this one again.
+    for (ggml::Tensor* each : chain) make_custom(*each, compute, this, LoraTerm::Middle);
+    make_custom(*chain.back(), compute, this, LoraTerm::First);
+    make_custom(node, compute, this, LoraTerm::Last);
 }
 
 void Hook::take_norm(ggml::Tensor& node) {

@@ -26,6 +26,8 @@ class Hook {
     // Each returns why the node has to stay with ggml, or nothing if it took the node.
     std::string take_product(ggml::Tensor& node);
     std::string take_attention(ggml::Tensor& node);
+    // For the same bits in every process, if this ends a chain of three or more.
+    void take_lora_additions(ggml::Tensor& node);
     // For speed with many tokens. ggml gives the same bits.
     void take_norm(ggml::Tensor& node);
 
@@ -33,6 +35,7 @@ class Hook {
     PanelStore& store_;
     Team team_;
     ActivationCache activations_;
+    Buffer lora_sums_;
     std::string inexact_reason_;
 };
 

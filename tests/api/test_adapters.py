@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from paceline import LLM, CacheError, ModelError, OptionError
 from paceline.cli.main import cli
 from paceline.native.context import Context
-from support.adapters import weights_of, write_lora, write_vector
+from support.adapters import TARGETS, weights_of, write_lora, write_vector
 from support.caching import GREEDY, logprobs, text
 from support.scripted import outcome
 from support.serving import serving
@@ -63,6 +63,30 @@ def test_adapters_change_logits_as_their_merged_weights_do(tiny, files, tmp_path
     assert logprobs(adapted) == pytest.approx(logprobs(wanted), abs=0.02)
     assert logprobs(plain) != pytest.approx(logprobs(wanted), abs=0.2)
     assert adapted.stats.exact == (kernels == "auto")
+
+
+def test_three_or_more_adapters_give_the_same_bits_in_any_order(tiny, tmp_path):
+    """libllama's order follows their addresses, and so differs from process to process."""
+    paths = [tmp_path / f"{seed}.gguf" for seed in range(4)]
+    for seed, path in enumerate(paths):
+        write_lora(path, tiny(), seed=seed, targets=(*TARGETS, "token_embd.weight"))
+    replies = []
+    for order in ((0, 1, 2, 3), (3, 2, 1, 0), (2, 0, 3, 1)):
+        with LLM(tiny(), lora=[paths[i] for i in order]) as llm:
+            three = {order.index(i): 0.3 for i in range(3)}
+            replies.append([llm.generate(PROMPT, **GREEDY, lora=each) for each in (None, three)])
+    assert all(reply.stats.exact for reply in replies[0])
+    first, *others = (list(map(outcome, each)) for each in replies)
+    assert others == [first, first]
+
+
+def test_three_adapters_add_up_to_their_scales(tiny, files):
+    path = files[0][0]
+    with LLM(tiny(), lora=[path] * 3) as llm:
+        parts = llm.generate(PROMPT, **GREEDY, lora={0: 0.5, 1: 0.75, 2: -0.25})
+        whole = llm.generate(PROMPT, **GREEDY, lora={0: 1})
+    assert parts.token_ids == whole.token_ids
+    assert logprobs(parts) == pytest.approx(logprobs(whole), abs=0.02)
 
 
 def test_control_vectors_add_to_their_layers_within_the_range(tiny, tmp_path):
