@@ -5,37 +5,38 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llguidance import LLMatcher, LLTokenizer
 
 from paceline import OptionError, PromptError
+from paceline.chat.arguments.tagged import TaggedArguments
 from paceline.chat.formats import CALL_FORMATS
 from paceline.chat.grammar import reply_grammar
+from paceline.chat.lark import Rules
 from paceline.chat.messages import checked_messages
 from paceline.chat.parser import Expectation, ReplyParser
 from paceline.chat.scanner import plainly
-from paceline.chat.schemas import Schema
 from paceline.chat.tools import checked_tools
 from paceline.options import RequestOptions
+from paceline.sampling.grammars import Grammar
+from support.grammars import allows, byte_matcher, follows, random_text
 
 FORMATS = {each.name: each for each in CALL_FORMATS}
-BYTES = LLTokenizer("byte")
 QUOTE = '<|"|>'
+
+
+def tools_of(*functions):
+    return checked_tools(RequestOptions.parse({"tools": [{"function": f} for f in functions]}))
 
 
 class Tool:
     def __init__(self, format_name, properties, **more):
         parameters = {"properties": properties, "required": list(properties), **more}
-        tools = [{"function": {"name": "f", "parameters": parameters}}]
-        schemas = checked_tools(RequestOptions.parse({"tools": tools})).callable
-        self.expected = Expectation(calls=FORMATS[format_name], tools=schemas)
+        tools = tools_of({"name": "f", "parameters": parameters})
+        self.expected = Expectation(calls=FORMATS[format_name], tools=tools.callable)
         self.grammar = reply_grammar(self.expected, None, must_call=True, is_parallel=False)
-
-    def matcher(self):
-        return LLMatcher(BYTES, self.grammar.serialized(), log_level=0)
+        self.notes = [each.split(" (")[0] for each in tools.unenforced + self.grammar.unenforced]
 
     def allows(self, text):
-        matcher, data = self.matcher(), list(text.encode())
-        return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+        return allows(self.grammar, text)
 
     def read(self, text):
         assert self.allows(text)
@@ -47,6 +48,10 @@ class Tool:
 
 def glm(key, value):
     return f"<tool_call>f<arg_key>{key}</arg_key><arg_value>{value}</arg_value></tool_call>"
+
+
+def hermes(key, value):
+    return f'<tool_call>{{"name": "f", "arguments": {{"{key}": {value}}}}}</tool_call>'
 
 
 def gemma(key, value):
@@ -103,12 +108,116 @@ def test_many_paths_to_a_definition_cost_no_more_than_one(name, call):
 
 
 def test_a_part_takes_along_only_what_it_refers_to():
-    listed = {"items": {"$ref": "#/$defs/a~1b"}}
-    root = {"$defs": {"a/b": {"$ref": "#/$defs/c/anyOf/0"}, "c": {"anyOf": [{"const": 1}]}}}
-    assert Schema(root, root).part(listed).standalone == {
+    properties = {"a": {"items": {"$ref": "#/$defs/a"}}, "b": {"$ref": "#/$defs/b"}}
+    tool = Tool("GLM", properties, **{"$defs": {"a": {"const": 1}, "b": {"const": 2}}})
+    assert tool.expected.tools["f"].properties["a"].standalone == {
         "items": {"$ref": "#/$defs/0"},
-        "$defs": {"0": {"$ref": "#/$defs/1"}, "1": {"const": 1}},
+        "$defs": {"0": {"const": 1}},
     }
+
+
+EACH_STYLE = pytest.mark.parametrize(
+    ("name", "call"), [("Hermes", hermes), ("GLM", glm), ("Gemma 4", gemma)]
+)
+
+
+@EACH_STYLE
+def test_a_tool_may_have_many_optional_properties(name, call):
+    tool = Tool(name, {f"p{i}": {"type": "integer"} for i in range(510)}, required=[])
+    assert tool.read(call("p0", 1)) == {"p0": 1}
+    assert tool.read(call("p509", 1)) == {"p509": 1}
+    assert not tool.allows(call("p510", 1))
+
+
+@EACH_STYLE
+def test_a_tool_may_have_a_long_chain_of_definitions(name, call):
+    chain = {
+        f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(1000)
+    }
+    tools = tools_of(
+        {
+            "name": "f",
+            "parameters": {
+                "properties": {"a": {"$ref": "#/$defs/d0"}},
+                "$defs": chain | {"d1000": {}},
+            },
+        }
+    )
+    expected = Expectation(calls=FORMATS[name], tools=tools.callable)
+    assert tools.unenforced == ()
+    assert follows(
+        byte_matcher(reply_grammar(expected, None, must_call=True, is_parallel=False)),
+        call("a", "[[]]"),
+    )
+
+
+def test_references_that_multiply_the_work_are_refused():
+    properties = {f"p{i}": {"type": "array", "items": {"$ref": "#/$defs/d"}} for i in range(1000)}
+    with pytest.raises(OptionError, match="parameters of f are too complex"):
+        Tool("GLM", properties, **{"$defs": {"d": {"enum": list(range(1000))}}})
+
+
+@EACH_STYLE
+@pytest.mark.parametrize(
+    ("sloppy", "notes"),
+    [
+        ({"type": "object", "required": None, "properties": None}, []),
+        ({"type": "object", "required": True}, ["required at #/properties/b"]),
+        ({"type": "object", "properties": []}, ["properties at #/properties/b"]),
+        ({"$ref": "#/$defs/gone"}, ["$ref at #/properties/b"]),
+        ({"$ref": "https://example.com/b.json"}, ["$ref at #/properties/b"]),
+        ({"$ref": "#/properties/b"}, ["$ref at #/properties/b"]),
+        ({"type": "int"}, ["type at #/properties/b"]),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, ["maximum at #/properties/b"]),
+        ({"enum": []}, ["enum at #/properties/b"]),
+        ({"type": "number", "default": float("nan")}, []),
+        ("string", ["the value at #/properties/b"]),
+    ],
+)
+def test_a_mistake_in_a_tool_is_noted_and_the_rest_is_enforced(name, call, sloppy, notes):
+    tool = Tool(name, {"b": sloppy, "a": {"type": "integer"}}, required=["b"])
+    assert tool.notes == [f"tool f: {note}" for note in notes]
+    tool = Tool(name, {"a": {"type": "integer"}, "b": sloppy}, required=None)
+    assert tool.read(call("a", 1)) == {"a": 1}
+    assert not tool.allows(call("a", 1.5))
+
+
+def test_one_unusable_tool_leaves_the_others():
+    tools = tools_of(
+        {"name": "f", "description": 1, "parameters": {"type": ["object", "null"]}},
+        {"name": "a b"},
+        {"name": "f"},
+        {"name": "g", "parameters": "none"},
+        {"name": "h", "parameters": {"type": "string"}},
+    )
+    assert [each["function"]["name"] for each in tools.definitions] == list(tools.callable)
+    assert list(tools.callable) == ["f", "g", "h"]
+    noted = ["tools[1] is left out", "tools[2] is left out", "tool g", "tool h"]
+    assert [each.split(":")[0] for each in tools.unenforced] == noted
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("Hermes", []),
+        ("GLM", ["pattern at #/$defs/id"]),
+        ("Gemma 4", ["pattern at #/$defs/id", "maxItems at #/properties/b"]),
+    ],
+)
+def test_what_a_format_cannot_enforce_is_noted(name, keywords):
+    properties = {"a": {"$ref": "#/$defs/id"}, "b": {"type": "array", "maxItems": 1}}
+    tool = Tool(name, properties, **{"$defs": {"id": {"type": "string", "pattern": "^a$"}}})
+    assert tool.notes == [f"tool f: {each}" for each in keywords]
+
+
+@pytest.mark.parametrize("schema", [{"type": "string"}, {"enum": ["a<b", 1]}])
+@pytest.mark.parametrize("written", ["a<b", "[[a<b]]"])
+def test_a_string_may_be_wrapped(schema, written):
+    style, rules = TaggedArguments("<{name}>", "</>", ".", wrapper=("[[", "]]")), Rules()
+    parameters = Tool("GLM", {"a": schema}).expected.tools["f"]
+    text = f"<a>{written}</>."
+    assert allows(Grammar("tools", rules.text(style.rule(rules, parameters))), text)
+    assert json.loads("".join(map(style.reader(parameters).push, text))) == {"a": "a<b"}
 
 
 def test_deep_nesting_is_refused_or_kept_as_text():
@@ -138,13 +247,6 @@ schemas = st.recursive(
 @given(st.dictionaries(awkward, schemas, max_size=2), st.randoms(use_true_random=True))
 def test_any_call_that_the_grammar_allows_is_read_as_an_object(name, properties, random):
     tool = Tool(name, properties)
-    words = [plainly(each, "f").encode() for each in FORMATS[name].markers if each]
-    words += [bytes([byte]) for byte in b'{}[]",:\\ \n1']
-    matcher, text = tool.matcher(), b""
-    while not matcher.is_accepting():
-        fitting = [word for word in words if matcher.validate_tokens(list(word)) == len(word)]
-        allowed = [bytes([i]) for i, bit in enumerate(matcher.compute_logit_bias()[:255]) if bit]
-        word = random.choice(fitting if fitting and random.random() < 0.9 else allowed)
-        assert matcher.consume_tokens(list(word))
-        text += word
-    assert isinstance(tool.read(text.decode().strip()), dict)
+    words = [plainly(each, "f") for each in FORMATS[name].markers if each]
+    text = random_text(tool.grammar, random, [*words, " "])
+    assert isinstance(tool.read(text.strip()), dict)

@@ -3,7 +3,8 @@ from hypothesis import strategies as st
 
 from paceline import OptionError
 from paceline.options import RequestOptions
-from paceline.sampling.grammars import fault_of, requested_grammar
+from paceline.sampling.grammars import requested_grammar
+from support.grammars import byte_matcher
 
 PIECES = [
     *('"a"', '"', '"\\ud800"', '"\\UFFFFFFFF"', "[a-z]", "[z-a]", "[^", "{2}", "{3,1}", "{9999}"),
@@ -16,7 +17,7 @@ PIECES = [
 def test_any_grammar_is_converted_or_refused_in_one_line(pieces):
     options = RequestOptions.parse({"grammar": "root ::= " + "".join(pieces)})
     try:
-        fault = fault_of(requested_grammar(options))
+        byte_matcher(requested_grammar(options))
     except OptionError as error:
-        fault = str(error)
-    assert "\n" not in (fault or "")
+        assert str(error).startswith("Invalid grammar: ")
+        assert "\n" not in str(error)

@@ -1,40 +1,74 @@
 """What the call formats need to know of a tool's JSON Schema."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
 
-from paceline.sampling.grammars import map_schemas
+from paceline.cancellation import raise_if_cancelled
+from paceline.errors import OptionError
+from paceline.sampling.json_schema import JSON_TYPES, child_path, map_schemas, type_of
 
-JSON_TYPES = frozenset(("string", "integer", "number", "boolean", "null", "array", "object"))
-_DEEPEST = 8  # a schema may refer to itself; from here on, anything goes
-_OF_A_ROOT = ("$defs", "definitions", "$id")
+OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
+"""What a format enforces by `properties`, `split` and `extras`."""
+_DEEPEST = 12  # a schema may refer to itself; from here on, anything goes
+_MOST_STEPS = 500_000  # about a second
+_NO_RESTRICTIONS = ("$defs", "$comment")
+
+
+@dataclass
+class _Shared:
+    """What all the parts of one schema share."""
+
+    parts: dict[tuple[int, int], "Schema"] = field(default_factory=dict)
+    """So that a definition is worked out once, however many paths lead to it."""
+    steps: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """A part of one, which may refer to definitions in its root."""
+    """A part of a schema that `sampling/enforcement.py` has reduced."""
 
     keywords: Mapping[str, Any]
     root: Mapping[str, Any]
+    tool: str = ""
+    path: str = "#"
     depth: int = 0
-    _parts: dict[tuple[int, int], "Schema"] = field(default_factory=dict, repr=False)
-    """Shared by all, so that a definition is worked out once however many paths lead to it."""
+    _shared: _Shared = field(default_factory=_Shared, repr=False)
 
-    def part(self, keywords: Any) -> "Schema":
-        if not isinstance(keywords, Mapping) or self.depth >= _DEEPEST:
-            return Schema({}, self.root, self.depth + 1)
-        part = self._parts.setdefault(
-            (id(keywords), self.depth), Schema(keywords, self.root, self.depth + 1, self._parts)
+    def part(self, keywords: Any, *keys: object) -> "Schema":
+        """The schema that lies under these keys, with references followed."""
+        if not isinstance(keywords, Mapping):
+            keywords = {"enum": []} if keywords is False else {}
+        self._spend(1)
+        path = keywords.get("$comment") or child_path(self.path, *keys)
+        part = self._shared.parts.setdefault(
+            (id(keywords), self.depth),
+            replace(self, keywords=keywords, path=path, depth=self.depth + 1),
         )
-        match keywords:
-            case {"$ref": str(reference)}:
-                return part.part(_target(self.root, reference))
-            case {"allOf": [only]}:
-                return part.part(only)
-        return part
+        return part._resolved
+
+    @cached_property
+    def _resolved(self) -> "Schema":
+        """Merged with its `$ref`, or its sole `allOf`, unless they differ on a keyword."""
+        match self.keywords:
+            case {"$ref": str(reference), **own}:
+                target = _target(self.root, reference)
+            case {"allOf": [target], **own}:
+                pass
+            case _:
+                return self
+        if self.is_too_deep or not isinstance(target, Mapping):
+            return self
+        own = {key: value for key, value in own.items() if key not in _NO_RESTRICTIONS}
+        if any(target.get(key, value) != value for key, value in own.items()):
+            return self
+        return self.part({**target, **own} if own else target)
+
+    @property
+    def is_too_deep(self) -> bool:
+        """Whether a format that recurses should stop here."""
+        return self.depth > _DEEPEST
 
     @cached_property
     def standalone(self) -> dict[str, Any]:
@@ -45,11 +79,12 @@ class Schema:
         references: list[str] = []
 
         def rebased(keywords: dict[str, Any]) -> dict[str, Any]:
-            if isinstance(reference := keywords.get("$ref"), str):
+            self._spend(1 + len(keywords.get("enum", ())))
+            if reference := keywords.get("$ref"):
                 if numbers.setdefault(reference, len(numbers)) == len(references):
                     references.append(reference)
                 keywords["$ref"] = f"#/$defs/{numbers[reference]}"
-            return {key: value for key, value in keywords.items() if key not in _OF_A_ROOT}
+            return {key: value for key, value in keywords.items() if key not in _NO_RESTRICTIONS}
 
         own: dict[str, Any] = map_schemas(self.keywords, rebased)
         for number, reference in enumerate(references):  # which grow meanwhile
@@ -58,66 +93,96 @@ class Schema:
         return own
 
     @cached_property
+    def union_keyword(self) -> str:
+        """The keyword that `alternatives` come from."""
+        return "anyOf" if "anyOf" in self.keywords else "oneOf"
+
+    @cached_property
     def alternatives(self) -> list["Schema"]:
-        listed = self.keywords.get("anyOf") or self.keywords.get("oneOf")
-        return list(map(self.part, listed)) if isinstance(listed, list) else []
+        keyword = self.union_keyword
+        listed = () if self.is_too_deep else self.keywords.get(keyword, ())
+        return [self.part(each, keyword, i) for i, each in enumerate(listed) if each is not False]
 
     @cached_property
     def constants(self) -> list[Any]:
         """The only values that it allows, if it lists them."""
         listed = [self.keywords["const"]] if "const" in self.keywords else self.keywords.get("enum")
         if isinstance(listed, list):
-            return listed
+            return [each for each in listed if self._allows_type(type_of(each))]
         choices = [
             [None] if each.types == {"null"} else each.constants for each in self.alternatives
         ]
+        self._spend(sum(map(len, choices)))
         distinct = {id(value): value for values in choices for value in values}
         return list(distinct.values()) if all(choices) else []
 
+    def _allows_type(self, name: str) -> bool:
+        if "type" not in self.keywords:
+            return True
+        return name in self.types or (name == "integer" and "number" in self.types)
+
     @cached_property
     def types(self) -> frozenset[str]:
-        match self.keywords.get("type"):
-            case str(name) if name in JSON_TYPES:
-                return frozenset({name})
-            case list(names) if known := JSON_TYPES & set(map(str, names)):
-                return known
+        if names := self.keywords.get("type"):
+            return frozenset([names] if isinstance(names, str) else names)
         if self.constants:
             return frozenset(map(type_of, self.constants))
         return frozenset().union(*(each.types for each in self.alternatives)) or JSON_TYPES
 
     @cached_property
     def properties(self) -> dict[str, "Schema"]:
-        listed = self.keywords.get("properties")
-        return {k: self.part(v) for k, v in listed.items()} if isinstance(listed, Mapping) else {}
+        return {
+            key: self.part(each, "properties", key)
+            for key, each in self.keywords.get("properties", {}).items()
+            if each is not False
+        }
+
+    @cached_property
+    def items(self) -> "Schema":
+        """What every item of an array fits."""
+        is_tuple = "prefixItems" in self.keywords
+        return self.part(None if is_tuple else self.keywords.get("items"), "items")
+
+    @cached_property
+    def extras(self) -> "Schema":
+        """What the values fit, if the object is open."""
+        has_patterns = "patternProperties" in self.keywords
+        given = None if has_patterns else self.keywords.get("additionalProperties")
+        return self.part(given, "additionalProperties")
 
     @property
     def is_open(self) -> bool:
         """Whether it is an object whose keys the caller makes up."""
         extras = self.keywords.get("additionalProperties", "properties" not in self.keywords)
-        return not self.properties and extras is not False
+        return not self.properties and (extras is not False or "patternProperties" in self.keywords)
 
     def split(self, rules: Mapping[str, str]) -> tuple[list[str], list[str]]:
         """Of what belongs to each property, that of the required ones, and the rest."""
-        listed = self.keywords.get("required")
-        required = listed if isinstance(listed, list) else []
+        required = set(self.keywords.get("required", ()))
         return (
             [rule for key, rule in rules.items() if key in required],
             [rule for key, rule in rules.items() if key not in required],
         )
 
+    def notes(self, enforced: Iterable[str]) -> list[str]:
+        """A note for each restriction that a grammar misses if it enforces only these keywords."""
+        ignored = {*enforced, *_NO_RESTRICTIONS}
+        missed = [key for key in self.keywords if key not in ignored]
+        if "required" in ignored and self.keywords.get("required", []) - self.properties.keys():
+            missed.append("required")
+        return [tool_note(self.tool, f"{keyword} at {self.path}") for keyword in missed]
+
+    def _spend(self, steps: int) -> None:
+        """Many references to large definitions multiply the work, which must come to an end."""
+        raise_if_cancelled()
+        self._shared.steps += steps
+        if self._shared.steps > _MOST_STEPS:
+            raise OptionError(f"Invalid tools: the parameters of {self.tool} are too complex.")
+
+
+def tool_note(tool: str, note: str) -> str:
+    return f"tool {tool}: {note}"
+
 
 def _target(root: Mapping[str, Any], reference: str) -> Any:
-    """What a JSON pointer leads to. Where it cannot be followed, anything goes."""
-    document, *keys = unquote(reference).split("/")
-    target: Any = root if document.endswith("#") else {}
-    for key in keys:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        name = key.replace("~1", "/").replace("~0", "~")
-        target = target.get(name) if isinstance(target, Mapping) else None
-    return target if isinstance(target, Mapping) else {}
-
-
-def type_of(value: Any) -> str:
-    names = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
-    return "null" if value is None else names.get(type(value), "object")
+    return root["$defs"][reference.removeprefix("#/$defs/")]

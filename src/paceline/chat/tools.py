@@ -1,24 +1,26 @@
-"""Checking the tools of a request, and what it wants done with them."""
+"""Checking the tools of a request, and what it wants done with them.
+
+Tools often come from servers that the user did not write, so a mistake in one becomes a note.
+"""
 
 import json
-import logging
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paceline.chat.scanner import NAME
-from paceline.chat.schemas import Schema
+from paceline.chat.schemas import Schema, tool_note
 from paceline.errors import OptionError
 from paceline.options.chat import ChatOptions
-from paceline.sampling.grammars import Grammar, fault_of, json_rule, map_schemas
+from paceline.sampling.enforcement import reduce_tool_schema
+from paceline.sampling.grammars import schema_source
+from paceline.sampling.json_schema import has_right_shape, map_schemas
+from paceline.sampling.worker import GrammarError
+from paceline.sampling.worker_pool import translate
 
-logger = logging.getLogger(__name__)
-
-_STRUCTURE = {
-    *("type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf"),
-    *("$ref", "$defs", "definitions", "additionalProperties"),
-}
+_NAME_RULE = "its name should be 1 to 128 of A-Z a-z 0-9 _ . : / -"
+_MOST_SECONDS = 60  # for all the schemas, each of which has a worker's limit
 
 
 class Tools(NamedTuple):
@@ -32,72 +34,99 @@ class Tools(NamedTuple):
 
 
 def checked_tools(options: ChatOptions) -> Tools:
-    functions = [_function(tool, f"tools[{index}]") for index, tool in enumerate(options.tools)]
-    by_name = {function["name"]: function for function in functions}
-    if len(by_name) < len(functions):
-        raise OptionError("Invalid tools: two have the same name.")
+    notes: list[str] = []
+    functions = _functions(options.tools, notes)
     match choice := options.tool_choice:
         case "none":
             allowed = []
         case "required" if not functions:
             raise OptionError("Invalid tool_choice 'required': there are no tools.")
         case "auto" | "required":
-            allowed = functions
+            allowed = list(functions)
         case {"function": {"name": str(name)}}:
-            if name not in by_name:
+            if name not in functions:
                 raise OptionError(f"Invalid tool_choice: there is no tool {name!r:.80}.")
-            allowed = [by_name[name]]
+            allowed = [name]
         case _:
             raise OptionError(
                 "Invalid tool_choice: it should be auto, none, required or "
                 '{"type": "function", "function": {"name": ...}}.'
             )
+    schemas, deadline = {}, time.monotonic() + _MOST_SECONDS
+    for name in allowed:
+        schemas[name] = _schema(name, functions[name]["parameters"], notes)
+        if time.monotonic() > deadline:
+            raise OptionError(f"Invalid tools: their schemas take more than {_MOST_SECONDS} s.")
     return Tools(
-        [{"type": "function", "function": function} for function in functions],
-        {function["name"]: _schema(function) for function in allowed},
+        [_definition(function) for function in functions.values()],
+        schemas,
         must_call=choice not in ("auto", "none"),
         is_named=not isinstance(choice, str),
+        unenforced=tuple(notes),
     )
 
 
-def _function(tool: Mapping[str, Any], where: str) -> dict[str, Any]:
-    given = tool.get("function")
-    if tool.get("type", "function") != "function" or not isinstance(given, Mapping):
-        raise OptionError(f'Invalid {where}: it should be {{"type": "function", "function": ...}}.')
+def _functions(tools: Sequence[Mapping[str, Any]], notes: list[str]) -> dict[str, dict[str, Any]]:
+    """By name, those that a model can call."""
+    functions: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(tools):
+        given = tool.get("function")
+        if tool.get("type", "function") != "function" or not isinstance(given, Mapping):
+            raise OptionError(
+                f'Invalid tools[{index}]: it should be {{"type": "function", "function": ...}}.'
+            )
+        name = given.get("name")
+        if not isinstance(name, str) or not re.fullmatch(NAME, name):
+            notes.append(f"tools[{index}] is left out: {_NAME_RULE}")
+        elif name in functions:
+            notes.append(f"tools[{index}] is left out: an earlier tool has the name {name}")
+        else:
+            functions[name] = _function(given, notes)
+    if tools and not functions:
+        raise OptionError(f"Invalid tools[0]: {_NAME_RULE}")
+    return functions
+
+
+def _function(given: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
     function = {key: value for key, value in given.items() if value is not None}
     function.pop("defer_loading", None)
-    if not isinstance(function.get("name"), str) or not re.fullmatch(NAME, function["name"]):
-        raise OptionError(f"Invalid {where}: its name should be 1 to 128 of A-Z a-z 0-9 _ . : / -")
-    if not isinstance(function.setdefault("description", ""), str):
-        raise OptionError(f"Invalid {where}: its description should be a string.")
-    parameters = function.get("parameters", {})
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise OptionError(f"Invalid {where}: its parameters should be the schema of an object.")
-    function["parameters"] = {"type": "object", **(parameters or {"properties": {}})}
+    function["description"] = str(function.get("description", ""))
+    parameters = function.get("parameters") or {"properties": {}}
+    if not isinstance(parameters, Mapping):
+        notes.append(tool_note(function["name"], "the whole schema (it is not an object)"))
+        parameters = {}
+    kinds = parameters.get("type") or "object"
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        notes.append(tool_note(function["name"], "type at # (arguments are an object)"))
+    function["parameters"] = {"type": "object", **parameters} | {"type": "object"}
     return function
 
 
-def _schema(function: Mapping[str, Any]) -> Schema:
+def _schema(name: str, parameters: Mapping[str, Any], notes: list[str]) -> Schema:
     try:
-        source = json.dumps(function["parameters"], allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise OptionError(f"Invalid tools: {function['name']} is not JSON ({error}).") from None
-    keywords = json.loads(_enforceable(function["name"], source))
-    return Schema(keywords, keywords).part(keywords)
+        source = schema_source(parameters)
+    except GrammarError as error:
+        raise OptionError(f"Invalid tools: in the schema of {name}, {error}.") from None
+    try:
+        source, unenforced = translate(reduce_tool_schema, source)
+    except GrammarError as error:
+        source, unenforced = '{"type": "object"}', (f"the whole schema ({error})",)
+    notes += [tool_note(name, note) for note in unenforced]
+    keywords = json.loads(source)
+    return Schema(keywords, keywords, name).part(keywords)
 
 
-@lru_cache(maxsize=512)  # an agent sends the same tools with every turn
-def _enforceable(name: str, source: str) -> str:
-    """The schema, or just its structure if it asks for what no grammar can hold."""
-    schema = json.loads(source)
-    if not (fault := _fault(schema)):
-        return source
-    plain = map_schemas(schema, lambda part: {k: v for k, v in part.items() if k in _STRUCTURE})
-    if _fault(plain):
-        raise OptionError(f"Invalid tools: the parameters of {name} are faulty ({fault}).")
-    logger.warning("Only the types of the tool %s are enforced: %s.", name, fault)
-    return json.dumps(plain)
+def _definition(function: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = map_schemas(function["parameters"], _well_formed)
+    return {"type": "function", "function": {**function, "parameters": parameters}}
 
 
-def _fault(schema: Mapping[str, Any]) -> str | None:
-    return fault_of(Grammar("tools", f"start: {json_rule(schema, lenient=True)}"))
+def _well_formed(given: dict[str, Any]) -> dict[str, Any]:
+    """Without what would make a template fail as it walks the schema."""
+    schema = {key: value for key, value in given.items() if has_right_shape(key, value)}
+    if not isinstance(schema.get("description", ""), str):
+        del schema["description"]
+    if "properties" in schema:
+        listed = schema["properties"].items()
+        schema["properties"] = {k: v if isinstance(v, Mapping) else {} for k, v in listed}
+    return schema

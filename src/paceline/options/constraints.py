@@ -62,6 +62,14 @@ class ConstraintOptions(Options):
         return _schema_of(self.response_format) if self.json_schema is None else self.json_schema
 
     @property
+    def is_strict(self) -> bool:
+        """Whether a schema that cannot be enforced in full is to be refused."""
+        match self.response_format:
+            case {"json_schema": {"strict": True}} | {"strict": True}:
+                return self.json_schema is None
+        return False
+
+    @property
     def constraint_name(self) -> str | None:
         """The option that constrains the reply, if one does."""
         if self.reply_schema is not None:

@@ -1,5 +1,6 @@
 """The options that decide which token is chosen."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -120,6 +121,17 @@ class SamplingOptions(Options):
             is_letters = word not in _LETTERS.values() and set(word) <= _LETTERS.keys()
             names += map(_LETTERS.__getitem__, word) if is_letters else [word]
         return names
+
+    @field_validator("dry_sequence_breakers", mode="before")
+    @classmethod
+    def _list_or_its_json(cls, breakers: Any) -> Any:
+        """SillyTavern sends the list as a string of JSON."""
+        if not isinstance(breakers, str):
+            return breakers
+        try:
+            return json.loads(breakers)
+        except (ValueError, RecursionError):
+            raise ValueError("it should be a list of strings, or the JSON of one") from None
 
     @field_validator("logit_bias", mode="before")
     @classmethod

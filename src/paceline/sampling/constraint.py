@@ -3,21 +3,23 @@
 import codecs
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import regex
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from paceline.errors import DeadEndError, OptionError
 from paceline.native.arrays import Tokens
 from paceline.options.constraints import Trigger
 from paceline.sampling.budget import ThinkingBudget
-from paceline.sampling.grammars import first_line
 from paceline.sampling.lexicon import Lexicon
+from paceline.sampling.matcher import Matcher
+from paceline.sampling.worker_matcher import allows_after, forced_after, mask_after
 
 Mask = NDArray[np.bool_]
+Result = TypeVar("Result")
 
 # A pattern is the user's, and could hold every request up. It gets this much, and more per token.
 _TRIGGER_SECONDS, _TRIGGER_SECONDS_PER_TOKEN = 0.5, 0.005
@@ -31,7 +33,7 @@ class Constraint:
         self,
         lexicon: Lexicon,
         prompt_length: int,
-        matcher: LLMatcher | None,
+        matcher: Matcher | None,
         triggers: Sequence[Trigger] = (),
         budget: ThinkingBudget | None = None,
     ) -> None:
@@ -44,12 +46,25 @@ class Constraint:
         self._untriggered_text = ""
         self._trigger_seconds = _TRIGGER_SECONDS
         self._script: deque[int] = deque()
-        self._scout: LLMatcher | None = None
-        self._scouted: list[int] = []  # what the copy has consumed beyond the kept tokens
 
     @property
-    def _active(self) -> LLMatcher | None:
+    def _active(self) -> Matcher | None:
         return None if self._triggers else self._matcher
+
+    def begin_step(self) -> bool:
+        """Whether the request can take part in this step: not while its mask is being computed."""
+        if self._matcher:
+            self._matcher.begin_step()
+        return self.is_ready()
+
+    def is_ready(self) -> bool:
+        """Whether `mask` would return at once."""
+        return not self._active or self._active.is_ready()
+
+    def release(self) -> None:
+        """Give the matcher's worker back. If the request goes on, it takes another."""
+        if self._matcher:
+            self._matcher.release()
 
     def mask(self) -> Mask | None:
         """The tokens that may come next, or None for all."""
@@ -57,11 +72,7 @@ class Constraint:
             self._script.extend(self._lexicon.tokenize(ending))
         if self._script:
             return np.equal(np.arange(self._lexicon.vocabulary.size), self._script[0])
-        if not (matcher := self._active):
-            return None
-        mask = self._mask_of(matcher)
-        _check(matcher)
-        return mask
+        return self._unpacked(self._active.mask()) if self._active else None
 
     def advance(self, token: int) -> None:
         self._kept += 1
@@ -73,34 +84,32 @@ class Constraint:
         if not self._matcher or self._lexicon.vocabulary.ends_generation(token):
             return
         if not self._triggers:
-            self._matcher.consume_token(token)
-            if self._scout:
-                self._move_scout(self._scout, [token], keep_rest=True)
-                del self._scouted[0]
+            self._matcher.consume([token])
         elif not was_thinking:
             self._watch_for_trigger(self._matcher, token)
-        _check(self._matcher)
 
     def allows(self, history: Tokens, token: int) -> bool:
         if self._has_ended(history):
             return False
         if (scripted := self._scripted(history)) is not None:
             return token == scripted
-        if not (scout := self._scout_after(history)):
-            return True
-        if self._lexicon.vocabulary.ends_generation(token):
-            return scout.is_accepting()
-        return scout.validate_tokens([token]) == 1
+        return self._try_draft(allows_after, history, token) is not False
 
     def forced(self, history: Tokens) -> int | None:
         if (scripted := self._scripted(history)) is not None:
             return scripted
-        scout = self._scout_after(history)
-        return next(iter(scout.compute_ff_tokens()), None) if scout else None
+        return self._try_draft(forced_after, history)
 
     def mask_after(self, history: Tokens) -> Mask | None:
-        scout = self._scout_after(history)
-        return self._mask_of(scout) if scout else None
+        bits = self._try_draft(mask_after, history)
+        return self._unpacked(bits) if bits else None
+
+    def _try_draft(
+        self, function: Callable[..., Result], history: Tokens, *arguments: int
+    ) -> Result | None:
+        if not self._active or self._has_ended(history):
+            return None
+        return self._active.try_draft(function, history[self._kept :].tolist(), *arguments)
 
     def _has_ended(self, history: Tokens) -> bool:
         return any(map(self._lexicon.vocabulary.ends_generation, history[self._kept :].tolist()))
@@ -109,32 +118,12 @@ class Constraint:
         ahead = len(history) - self._kept
         return self._script[ahead] if ahead < len(self._script) else None
 
-    def _scout_after(self, history: Tokens) -> LLMatcher | None:
-        if not self._active or self._has_ended(history):
-            return None
-        if not self._scout or self._scout.is_error():
-            self._scout, self._scouted = self._active.deep_copy(), []
-        self._move_scout(self._scout, history[self._kept :].tolist(), keep_rest=False)
-        return None if self._scout.is_error() else self._scout
-
-    def _move_scout(self, scout: LLMatcher, tokens: list[int], *, keep_rest: bool) -> None:
-        shared = 0
-        while self._scouted[shared : shared + 1] == tokens[shared : shared + 1] != []:
-            shared += 1
-        if keep_rest and shared == len(tokens):
-            return
-        if len(self._scouted) > shared:
-            scout.rollback(len(self._scouted) - shared)
-        if len(tokens) > shared:
-            scout.consume_tokens(tokens[shared:])
-        self._scouted = tokens
-
-    def _mask_of(self, matcher: LLMatcher) -> Mask:
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    def _unpacked(self, bits: bytes) -> Mask:
         size = self._lexicon.vocabulary.size
-        return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+        packed = np.frombuffer(bits, np.uint8)
+        return np.unpackbits(packed, count=size, bitorder="little").view(np.bool_)
 
-    def _watch_for_trigger(self, matcher: LLMatcher, token: int) -> None:
+    def _watch_for_trigger(self, matcher: Matcher, token: int) -> None:
         """The grammar takes over from the start of the trigger, or of its first group."""
         self._untriggered_text += self._decoder.decode(self._lexicon.piece(token))
         text = self._untriggered_text
@@ -143,7 +132,7 @@ class Constraint:
         starts = [m.start(1 if m.lastindex and m[1] else 0) for m in found if m]
         if starts and not self._decoder.getstate()[0]:
             self._triggers = []
-            matcher.consume_tokens(self._lexicon.greedy(text[min(starts) :]))
+            matcher.consume(self._lexicon.greedy(text[min(starts) :]))
 
     def _search(self, trigger: regex.Pattern[str], text: str) -> regex.Match[str] | None:
         started = time.thread_time()
@@ -166,9 +155,3 @@ def _compile(trigger: Trigger) -> regex.Pattern[str]:
         return regex.compile(rf"\A(?:{trigger.value})\Z" if is_whole else trigger.value)
     except (regex.error, RecursionError, ValueError) as error:
         raise OptionError(f"Invalid grammar_triggers: {error}.") from None
-
-
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        reason = first_line(matcher.get_error())
-        raise DeadEndError(f"The reply cannot follow its grammar: {reason}.")

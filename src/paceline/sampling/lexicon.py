@@ -1,18 +1,18 @@
 """A vocabulary as a reply shows it, and as a grammar sees it."""
 
 import re
-import weakref
 from collections.abc import Iterable
-from functools import cached_property
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from functools import cached_property, partial
 
 from paceline.errors import OptionError, PromptError
 from paceline.native.vocabulary import Vocabulary
-from paceline.sampling.grammars import Grammar, first_line
+from paceline.sampling.grammars import Grammar
+from paceline.sampling.matcher import Matcher
+from paceline.sampling.worker import GrammarError
+from paceline.sampling.worker_matcher import load_vocabulary
+from paceline.sampling.worker_pool import Worker, WorkerPool, plain_workers
 
 _NOT_TEXT = b"\xff"  # llguidance's mark for a token that no text can match
-_LIMITS = LLParserLimits(verbose_errors=False, step_max_items=500_000)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -66,13 +66,13 @@ class Lexicon:
             data = data[end or 1 :]
         return tokens
 
-    def matcher(self, grammar: Grammar) -> LLMatcher:
+    def matcher(self, grammar: Grammar) -> Matcher:
         if not self.vocabulary.has_text or not self.vocabulary.end_tokens:
             raise OptionError(f"{grammar.origin} needs a model with a tokenizer and an end token.")
-        matcher = LLMatcher(self._tokenizer, grammar.serialized(), log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise OptionError(f"Invalid {grammar.origin}: {first_line(matcher.get_error())}.")
-        return matcher
+        try:
+            return Matcher(self._workers, grammar.serialized(), self.tokenize)
+        except GrammarError as error:
+            raise OptionError(f"Invalid {grammar.origin}: {error}.") from None
 
     @cached_property
     def _pieces(self) -> list[bytes]:
@@ -88,21 +88,11 @@ class Lexicon:
         return {piece: token for token, piece in enumerate(self._pieces)}
 
     @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        ends = self.vocabulary.end_tokens
-        return LLTokenizer(TokenizerWrapper(_Adapter(self, self._pieces, ends[0])), eos_token=ends)
+    def _workers(self) -> WorkerPool:
+        return WorkerPool(partial(_worker_with, self._pieces, self.vocabulary.end_tokens))
 
 
-class _Adapter:
-    """What llguidance asks of a tokenizer."""
-
-    bos_token_id = None
-
-    def __init__(self, lexicon: Lexicon, pieces: list[bytes], end: int) -> None:
-        self._tokenize = weakref.WeakMethod(lexicon.tokenize)  # no collector sees a cycle in Rust
-        self.tokens = pieces
-        self.eos_token_id = end
-
-    def __call__(self, text: bytes) -> list[int]:
-        tokenize = self._tokenize()
-        return tokenize(text.decode()) if tokenize else []
+def _worker_with(pieces: list[bytes], end_tokens: list[int]) -> Worker:
+    worker = plain_workers.fork()
+    worker.call(load_vocabulary, pieces, end_tokens)
+    return worker

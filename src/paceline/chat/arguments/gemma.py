@@ -8,12 +8,13 @@ import regex
 from paceline.chat.arguments.base import Arguments, Reader, quoted
 from paceline.chat.lark import ANY, Rules
 from paceline.chat.scanner import Rule, escape
-from paceline.chat.schemas import JSON_TYPES, Schema
-from paceline.sampling.grammars import json_rule
+from paceline.chat.schemas import OBJECT_KEYWORDS, Schema
+from paceline.sampling.json_schema import JSON_TYPES, json_rule
 
 _QUOTE = '<|"|>'
 _KEY = r"[^:,{}\[\]<]{1,128}"
 _SCALARS = frozenset(("integer", "number", "boolean", "null"))
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
 class GemmaArguments(Arguments):
@@ -25,6 +26,7 @@ class GemmaArguments(Arguments):
         return _GemmaReader()
 
     def rule(self, rules: Rules, schema: Schema) -> str:
+        rules.enforces_only(schema, *_object_keywords(schema))
         return _object(rules, schema)
 
 
@@ -33,31 +35,45 @@ def _value(rules: Rules, schema: Schema) -> str:
 
 
 def _new_value(rules: Rules, schema: Schema) -> str:
-    if schema.constants:
-        listed = [escape(_written(each)) for each in schema.constants if _can_write(each)]
-        return rules.lexeme("|".join(listed)) if listed else _anything(rules)
+    if listed := [escape(_written(each)) for each in schema.constants if _can_write(each)]:
+        return rules.lexeme("|".join(listed))
     if schema.alternatives and "type" not in schema.keywords:
+        rules.enforces_only(schema, schema.union_keyword)
         return rules.either([_value(rules, each) for each in schema.alternatives])
-    if schema.types == JSON_TYPES and not schema.properties:
+    if schema.is_too_deep or (schema.types == JSON_TYPES and not schema.properties):
+        rules.enforces_only(schema)
         return _anything(rules)
+    items = () if "prefixItems" in schema.keywords else ("items",)
+    rules.enforces_only(schema, *_object_keywords(schema), *_NUMBER_KEYWORDS, *items)
     choices = [_string(rules)] if "string" in schema.types else []
     if scalars := sorted(schema.types & _SCALARS):
-        choices.append(rules.named(json_rule({**schema.standalone, "type": scalars}, lenient=True)))
+        bounds = {key: schema.keywords[key] for key in _NUMBER_KEYWORDS if key in schema.keywords}
+        choices.append(rules.named(json_rule({**bounds, "type": scalars})))
     if "array" in schema.types:
-        choices.append(_listed("[]", _value(rules, schema.part(schema.keywords.get("items")))))
+        choices.append(_listed("[]", _value(rules, schema.items)))
     if "object" in schema.types:
         choices.append(_object(rules, schema))
     return rules.either(choices)
 
 
 def _object(rules: Rules, schema: Schema) -> str:
-    if schema.is_open or not all(regex.fullmatch(_KEY, key) for key in schema.properties):
-        return rules.named(_listed("{}", f"{rules.lexeme(_KEY + ':')} {_anything(rules)}"))
+    if schema.is_open or not _can_write_keys(schema):
+        value = _value(rules, schema.extras) if schema.is_open else _anything(rules)
+        return rules.named(_listed("{}", f"{rules.lexeme(_KEY + ':')} {value}"))
     members = {
         key: rules.named(f"{rules.lexeme(escape(key) + ':')} {_value(rules, each)}")
         for key, each in schema.properties.items()
     }
     return rules.named('"{" ' + rules.any_order(*schema.split(members), '"}"', '","'))
+
+
+def _object_keywords(schema: Schema) -> tuple[str, ...]:
+    """Those that `_object` enforces."""
+    return OBJECT_KEYWORDS if _can_write_keys(schema) else ("type",)
+
+
+def _can_write_keys(schema: Schema) -> bool:
+    return all(regex.fullmatch(_KEY, key) for key in schema.properties)
 
 
 def _anything(rules: Rules) -> str:

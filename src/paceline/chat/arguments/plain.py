@@ -5,7 +5,7 @@ from typing import Any
 from paceline.chat.arguments.base import Arguments, Reader
 from paceline.chat.lark import Rules
 from paceline.chat.schemas import Schema
-from paceline.sampling.grammars import json_rule, map_schemas
+from paceline.sampling.json_schema import json_rule, map_schemas
 
 
 class JsonArguments(Arguments):
@@ -13,7 +13,7 @@ class JsonArguments(Arguments):
         return _JsonReader()
 
     def rule(self, rules: Rules, schema: Schema) -> str:
-        return rules.named(json_rule(map_schemas(schema.standalone, _required_first), lenient=True))
+        return rules.named(json_rule(map_schemas(schema.standalone, _required_first)))
 
 
 def _required_first(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +21,8 @@ def _required_first(keywords: dict[str, Any]) -> dict[str, Any]:
     back for an optional one."""
     match keywords:
         case {"properties": dict(properties), "required": list(required)}:
-            ordered = sorted(properties.items(), key=lambda item: item[0] not in required)
+            first = set(required)
+            ordered = sorted(properties.items(), key=lambda item: item[0] not in first)
             return keywords | {"properties": dict(ordered)}
     return keywords
 

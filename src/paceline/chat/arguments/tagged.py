@@ -9,8 +9,8 @@ import regex
 from paceline.chat.arguments.base import Arguments, Reader, quoted
 from paceline.chat.lark import ANY, Rules
 from paceline.chat.scanner import SPACE, Rule, escape, loosely
-from paceline.chat.schemas import JSON_TYPES, Schema, type_of
-from paceline.sampling.grammars import json_rule
+from paceline.chat.schemas import OBJECT_KEYWORDS, Schema
+from paceline.sampling.json_schema import JSON_TYPES, json_rule, type_of
 
 _KEY = r'[^<>"\n]{1,128}'
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates print these
@@ -25,6 +25,8 @@ class TaggedArguments(Arguments):
     end: str
     json_opening: str = ""
     """Where the tag itself says that a value is not a string."""
+    wrapper: tuple[str, str] | None = None
+    """May enclose a string, and is no part of it."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -44,8 +46,9 @@ class TaggedArguments(Arguments):
 
     def rule(self, rules: Rules, schema: Schema) -> str:
         end = rules.lexeme(SPACE + escape(self.end))
+        rules.enforces_only(schema, *OBJECT_KEYWORDS)
         if schema.is_open:
-            return rules.named(f"{self._tag(rules, _KEY, schema.part({}))}* {end}")
+            return rules.named(f"{self._tag(rules, _KEY, schema.extras)}* {end}")
         tags = {key: self._tag(rules, escape(key), each) for key, each in schema.properties.items()}
         return rules.any_order(*schema.split(tags), end)
 
@@ -60,14 +63,33 @@ class TaggedArguments(Arguments):
                 each if isinstance(each, str) else json.dumps(each) for each in schema.constants
             ]
             listed = [escape(each) for each in listed if self._can_hold(each)]
+            if not listed:
+                self._note_free_text(rules, schema)
+            elif self.wrapper:
+                listed.append(
+                    f"{escape(self.wrapper[0])}(?:{'|'.join(listed)}){escape(self.wrapper[1])}"
+                )
             closed = f"(?:{'|'.join(listed) if listed else ANY}){escape(self.closing)}"
             value = rules.shortest(closed if listed else f"{self.closes_at_once}|{closed}")
             choices.append(f"{rules.lexeme(self.opens(key))} {value}")
         if schema.types != {"string"} and (self.json_opening or not choices):
-            value = rules.named(json_rule(schema.standalone, lenient=True))
+            value = rules.named(json_rule(schema.standalone))
             opening = rules.lexeme(self.opens(key, is_json=True))
             choices.append(f"{opening} {value} {rules.lexeme(escape(self.closing))}")
         return rules.either(choices)
+
+    def _note_free_text(self, rules: Rules, schema: Schema) -> None:
+        """Any text may stand for this value, and may be read as any of its types."""
+
+        def note() -> str:
+            followed = [schema.union_keyword] if schema.alternatives else []
+            rules.enforces_only(schema, "type", *followed)
+            for each in schema.alternatives:
+                if "string" in each.types or not self.json_opening:
+                    self._note_free_text(rules, each)
+            return ""
+
+        rules.once((schema, "notes"), note)
 
 
 class _TaggedReader(Reader):
@@ -75,6 +97,7 @@ class _TaggedReader(Reader):
         super().__init__()
         self._style = style
         self._properties = schema.properties
+        self._extras = schema.extras if schema.is_open else None
         self._separator = "{"
         self._value: list[str] = []
         unusual = [escape(key) for key in self._properties if not regex.fullmatch(_KEY, key)]
@@ -93,7 +116,7 @@ class _TaggedReader(Reader):
     def _open(self, match: regex.Match[str], *, is_json: bool) -> None:
         self._write(f"{self._separator}{quoted(match['key'])}: ")
         self._separator, self._value = ", ", []
-        schema = self._properties.get(match["key"])
+        schema = self._properties.get(match["key"], self._extras)
         types = schema.types if schema else JSON_TYPES
         if self._style.json_opening:
             types = JSON_TYPES - {"string"} if is_json else frozenset({"string"})
@@ -109,7 +132,11 @@ class _TaggedReader(Reader):
             self._expect([Rule(escape(self._style.closing), close)], take)
             take(character)
 
-        self._expect([Rule(self._style.closes_at_once, close)], begin)
+        first = [Rule(self._style.closes_at_once, close)]
+        if wrapper := self._style.wrapper:
+            ending = Rule(escape(wrapper[1] + self._style.closing), close)
+            first.append(Rule(escape(wrapper[0]), lambda _: self._expect([ending], take)))
+        self._expect(first, begin)
 
     def _collect_json(self, character: str) -> None:
         """Within one of its strings, a closing tag is just text."""

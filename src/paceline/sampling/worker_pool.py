@@ -1,0 +1,237 @@
+"""Starting, calling and reusing the processes of `worker.py`."""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from paceline.cancellation import raise_if_cancelled
+from paceline.errors import ResourceError
+from paceline.sampling import worker
+from paceline.sampling.worker import MEMORY_GIB, GrammarError, Message
+
+Result = TypeVar("Result")
+
+CALL_SECONDS = 10.0
+"""The processor time that one call may take."""
+_MOST_IDLE = 16
+_LARGEST_IDLE_BYTES = 384 << 20  # a worker that a grammar has made larger is not kept
+_LONGEST_CACHED = 1 << 16
+# The empty package stands in for ours, whose __init__ takes a second and loads libllama.
+_BOOTSTRAP = """
+import sys, types
+handle, package, *sys.path = sys.argv[1:]
+sys.modules["paceline"] = types.ModuleType("paceline")
+sys.modules["paceline"].__path__ = [package]
+import paceline.sampling.enforcement, paceline.sampling.gbnf, paceline.sampling.worker_matcher
+paceline.sampling.worker.serve(int(handle))
+"""
+
+
+class Worker:
+    """A process that runs one call at a time. It ends once nothing refers to it."""
+
+    def __init__(self, connection: Connection, pid: int) -> None:
+        self._connection = connection
+        self._process = psutil.Process(pid)
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+        self._started = 0.0
+        self._outcome: Message | None = Message("result", None)
+        self.answer: Callable[[Any], Any] | None = None
+        """Answers the questions that calls ask."""
+        self.holder: object = None
+        """Stands for whoever left state in it."""
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Run a function there and wait for it. Cancelling ends the process."""
+        self.start(function, *arguments)
+        try:
+            while not self.poll(milliseconds=20):
+                raise_if_cancelled()
+        except BaseException:
+            self.kill()
+            raise
+        result: Result = self.result()
+        return result
+
+    def start(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._outcome, self._started = None, time.monotonic()
+        with contextlib.suppress(OSError):  # `poll` finds that it has ended
+            self._connection.send((function, arguments, CALL_SECONDS))
+
+    def poll(self, milliseconds: int = 1) -> bool:
+        """Whether the call has ended, after a short wait."""
+        try:
+            while not self._outcome and self._poller.poll(milliseconds):
+                message: Message = self._connection.recv()
+                if message.kind == "question":
+                    self._connection.send(self.answer(message.value) if self.answer else None)
+                else:
+                    self._outcome = message
+        except (EOFError, OSError):
+            self._outcome = Message("error", self._cause_of_death())
+        return self._outcome is not None
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the call ends within about this much of its processor time, so that a busy
+        machine makes no difference. A process that does not run at all gets a second."""
+        if self.poll():
+            return True
+        with contextlib.suppress(psutil.Error):
+            limit, deadline = self._processor_time() + seconds, time.monotonic() + 1
+            while not self.poll() and self._processor_time() < limit:
+                if time.monotonic() > deadline:
+                    break
+        return self.poll(0)
+
+    def result(self) -> Any:
+        assert self._outcome
+        if self._outcome.kind == "error":
+            raise GrammarError(self._outcome.value)
+        return self._outcome.value
+
+    @property
+    def seconds(self) -> float:
+        """The processor time of the call that has ended."""
+        return self._outcome.seconds if self._outcome else 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is alive and in no call. Only an ended process's socket is then readable."""
+        return self._outcome is not None and not self._poller.poll(0)
+
+    @property
+    def is_reusable(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.is_idle and self._process.memory_info().rss < _LARGEST_IDLE_BYTES
+        return False
+
+    def fork(self) -> "Worker":
+        ours, theirs = Pipe()
+        with theirs:
+            self.start(worker.fork)
+            send_handle(self._connection, theirs.fileno(), self._process.pid)
+        while not self.poll():
+            pass
+        return Worker(ours, self.result())
+
+    def kill(self) -> None:
+        self._outcome = None
+        with contextlib.suppress(psutil.Error):
+            self._process.kill()
+
+    def _processor_time(self) -> float:
+        times = self._process.cpu_times()
+        return times.user + times.system
+
+    def _cause_of_death(self) -> str:
+        if time.monotonic() - self._started >= 0.9 * CALL_SECONDS:  # the timer counts in ticks
+            return f"it takes more than {CALL_SECONDS:g} s of processor time"
+        return f"it is nested too deeply, or needs more than {MEMORY_GIB} GiB of memory"
+
+
+class WorkerPool:
+    """Workers that are forks of one parent, and share what that has loaded. Thread-safe."""
+
+    def __init__(self, start_parent: Callable[[], Worker]) -> None:
+        self._start_parent = start_parent
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
+        self._parent: Worker | None = None
+        self._idle: list[Worker] = []
+        self._forking, self._lock = threading.Lock(), threading.Lock()
+
+    def take(self, holder: object = None) -> Worker:
+        """An idle worker, or else a new one. It is the holder's own if that is still here."""
+        with self._lock:
+            self._idle.sort(key=lambda each: (each.holder is holder, each.holder is None))
+            while self._idle:
+                if (taken := self._idle.pop()).is_idle:
+                    return taken
+        return self.fork()
+
+    def give_back(self, taken: Worker, holder: object = None) -> None:
+        """A worker that is still in a call is ended."""
+        taken.holder, taken.answer = holder, None
+        if not taken.is_reusable:
+            taken.kill()
+            return
+        with self._lock:
+            self._idle = [*self._idle, taken][-_MOST_IDLE:]
+
+    def fork(self) -> Worker:
+        with self._forking:
+            try:
+                if not self._parent or not self._parent.is_idle:
+                    self._parent = self._start_parent()
+                return self._parent.fork()
+            except (OSError, GrammarError, psutil.Error) as error:
+                raise ResourceError(f"Cannot start a process for grammars: {error}.") from None
+
+
+def _start_interpreter() -> Worker:
+    ours, theirs = Pipe()
+    package = Path(__file__).parents[1]
+    with theirs:
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                _BOOTSTRAP,
+                *map(str, (theirs.fileno(), package, *sys.path)),
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the program to handle
+        )
+    threading.Thread(target=process.wait, name="paceline-reaper", daemon=True).start()
+    return Worker(ours, process.pid)
+
+
+def _forget_workers() -> None:
+    for pool in _pools:
+        pool._reset()
+
+
+_pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_forget_workers)
+
+plain_workers = WorkerPool(_start_interpreter)
+"""Workers without a vocabulary."""
+
+
+def translate(function: Callable[[str], Result], source: str) -> Result:
+    """Run a pure function of a grammar's text in a worker, unless its result is remembered."""
+    run = _remembered if len(source) <= _LONGEST_CACHED else _translate
+    result: Result = run(function, source)
+    return result
+
+
+def _translate(function: Callable[[str], Any], source: str) -> Any:
+    raise_if_cancelled()
+    taken = plain_workers.take()
+    try:
+        return taken.call(function, source)
+    finally:
+        plain_workers.give_back(taken)
+
+
+_remembered = lru_cache(maxsize=512)(_translate)  # an agent sends the same tools with every turn

@@ -1,0 +1,162 @@
+"""No grammar ends the process, or holds up another request."""
+
+import asyncio
+import gc
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from paceline import LLM, DeadEndError, OptionError
+from paceline.cancellation import run_cancellable
+from paceline.options import RequestOptions
+from paceline.sampling import worker_pool
+from paceline.sampling.grammars import requested_grammar
+from paceline.sampling.worker import GrammarError
+from paceline.sampling.worker_matcher import mask_after
+from support.grammars import allowed, byte_matcher, follows
+from support.scripted import outcome, plain, scripted_llm
+
+# llguidance spells out forced text to its end before it gives a mask.
+ENDLESS = "(c{9999}){99999}"
+
+
+def matcher_of(**options):
+    return byte_matcher(requested_grammar(RequestOptions.parse(options)))
+
+
+def chained_definitions(count):
+    chain = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(count)}
+    return {"$ref": "#/$defs/d0", "$defs": chain | {f"d{count}": {"const": 1}}}
+
+
+def chained_rules(count, start, rule):
+    links = [rule.format(i, f'"a" r{i + 1}') for i in range(count)]
+    return "\n".join([start, *links, rule.format(count, '"b"')])
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with scripted_llm(tiny(), max_tokens=20, seed=1, parallel=2) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"json_schema": chained_definitions(1000)}, "[[[]]]"),
+        ({"grammar": chained_rules(3000, "start: r0", "r{}: {}")}, "aaa"),
+        ({"grammar": chained_rules(10_000, "root ::= r0", "r{} ::= {}")}, "aaa"),
+    ],
+    ids=["schema", "Lark", "GBNF"],
+)
+def test_a_long_chain_is_answered(options, text):
+    assert follows(matcher_of(**options), text) == ("json_schema" in options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grammar": chained_rules(100_000, "start: r0", "r{}: {}")}, "nested too deeply"),
+        ({"regex": "(" * 20_000 + "a" + ")+" * 20_000}, "Invalid regex"),
+    ],
+    ids=["Lark", "regex"],
+)
+def test_a_grammar_that_overflows_the_stack_is_refused(options, message):
+    with pytest.raises(OptionError, match=message):
+        matcher_of(**options)
+    assert follows(matcher_of(regex="ab"), "ab")
+
+
+def test_compiling_is_bounded_in_time(monkeypatch):
+    monkeypatch.setattr(worker_pool, "CALL_SECONDS", 0.2)
+    with pytest.raises(OptionError, match=r"Invalid regex: it takes more than 0\.2 s"):
+        matcher_of(regex=ENDLESS)
+
+
+def test_a_call_is_bounded_in_memory():
+    with pytest.raises(GrammarError, match="more than 2 GiB"):
+        worker_pool.plain_workers.take().call(bytes, 3 << 30)
+
+
+def test_compiling_ends_with_its_client(monkeypatch):
+    matcher_of(regex="a")
+    monkeypatch.setattr(worker_pool, "CALL_SECONDS", 3600)
+    start, started, processes = worker_pool.Worker.start, threading.Event(), []
+
+    def spy(worker, function, *arguments):
+        start(worker, function, *arguments)
+        if arguments:
+            processes.append(worker._process)
+            started.set()
+
+    async def leave(executor):
+        task = asyncio.ensure_future(run_cancellable(lambda: matcher_of(regex=ENDLESS), executor))
+        await asyncio.to_thread(started.wait)
+        task.cancel()
+        await asyncio.wait([task])
+
+    monkeypatch.setattr(worker_pool.Worker, "start", spy)
+    with ThreadPoolExecutor(1) as executor:
+        asyncio.run(leave(executor))
+    assert psutil.wait_procs(processes, timeout=5) == (processes, [])
+
+
+def test_a_slow_mask_holds_up_only_its_own_request(llm):
+    expected = plain(llm, "the")
+    slow = llm.stream("the", regex=f"[ab]{ENDLESS}")
+    assert next(iter(slow)).text
+    assert outcome(llm.generate("the")) == outcome(expected)
+    assert llm.metrics.requests_running == 1
+    slow.cancel()
+    assert slow.result().finish_reason == "cancelled"
+
+
+def test_a_mask_that_takes_too_long_fails_its_request(llm, monkeypatch):
+    llm.generate("the", regex="a")
+    monkeypatch.setattr(worker_pool, "CALL_SECONDS", 0.2)
+    with pytest.raises(DeadEndError, match=r"takes more than 0\.2 s"):
+        llm.generate("the", regex=f"[ab]{ENDLESS}")
+
+
+def test_a_draft_that_leads_into_a_slow_mask_does_not_change_the_reply():
+    matcher = matcher_of(regex=f"x(a{ENDLESS}|bb)")
+    matcher.consume(b"x")
+    assert matcher.try_draft(mask_after, list(b"b"))
+    assert matcher.try_draft(mask_after, list(b"a")) is None
+    assert follows(matcher, "bb")
+
+
+def test_another_worker_takes_over_in_mid_reply():
+    matcher = matcher_of(regex="[ab]{2}c")
+    assert not follows(matcher, "ab")
+    matcher.release()
+    assert follows(matcher_of(regex="z"), "z")
+    assert allowed(matcher) == list(b"c")
+
+
+def test_requests_reuse_workers(llm, monkeypatch):
+    llm.generate("the", json_schema={"const": 0})
+    monkeypatch.setattr(worker_pool.Worker, "fork", None)
+    replies = [llm.generate("the", json_schema={"const": n}).text for n in range(1, 4)]
+    assert replies == ["1", "2", "3"]
+
+
+def test_workers_end_with_their_model(tiny):
+    matcher_of(grammar='root ::= "a"')
+    before = set(psutil.Process().children(recursive=True))
+    with LLM(tiny()) as llm:
+        llm.generate("the", regex="a")
+        own = list(set(psutil.Process().children(recursive=True)) - before)
+    del llm
+    gc.collect()
+    assert own
+    assert psutil.wait_procs(own, timeout=20)[1] == []
+
+
+def test_an_object_of_many_optional_properties_can_be_written_to_its_end():
+    schema = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(510)}}
+    text = json.dumps({"p0": 1, "p1": 2, "p509": 3})
+    assert follows(matcher_of(json_schema=schema), text)

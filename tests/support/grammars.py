@@ -1,0 +1,66 @@
+"""Grammars without a model: every byte is a token."""
+
+from types import SimpleNamespace
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from paceline.sampling.lexicon import Lexicon
+from paceline.sampling.worker_matcher import LIMITS
+
+END = 256
+_PIECES = [bytes([byte]) for byte in range(256)] + [b"<end>"]
+_BYTES = LLTokenizer("byte")
+_LEXICON = Lexicon(
+    SimpleNamespace(
+        has_text=True,
+        end_tokens=[END],
+        controls={},
+        pieces=_PIECES,
+        piece=lambda token, special: _PIECES[token],
+        tokenize=lambda text, **_: list(text.encode()),
+    )
+)
+
+
+def byte_matcher(grammar):
+    """The product's matcher, in a worker."""
+    return _LEXICON.matcher(grammar)
+
+
+def allowed(matcher):
+    bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
+    return np.flatnonzero(bits).tolist()
+
+
+def follows(matcher, text):
+    """Take a text through each of its masks, and say whether it may end there."""
+    for token in text.encode():
+        assert token in allowed(matcher)
+        matcher.consume([token])
+    return END in allowed(matcher)
+
+
+def _local_matcher(grammar):
+    matcher = LLMatcher(_BYTES, grammar.serialized(), log_level=0, limits=LIMITS)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher
+
+
+def allows(grammar, text):
+    matcher, data = _local_matcher(grammar), list(text.encode())
+    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+
+
+def random_text(grammar, random, words=()):
+    """A text that the grammar allows. Words, and JSON's punctuation, are likelier than the rest."""
+    words = [word.encode() for word in (*words, *'{}[]",:\\\n1a-')]
+    matcher, text = _local_matcher(grammar), b""
+    while not matcher.is_accepting():
+        fitting = [word for word in words if matcher.validate_tokens(list(word)) == len(word)]
+        if not fitting or random.random() < 0.2:
+            bits = matcher.compute_logit_bias()[:255]
+            fitting = [bytes([byte]) for byte, bit in enumerate(bits) if bit]
+        text += (word := random.choice(fitting))
+        assert matcher.consume_tokens(list(word)), matcher.get_error()
+    return text.decode()
