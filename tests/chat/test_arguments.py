@@ -31,8 +31,10 @@ class Tool:
     def __init__(self, format_name, properties, **more):
         parameters = {"properties": properties, "required": list(properties), **more}
         tools = tools_of({"name": "f", "parameters": parameters})
-        self.expected = Expectation(calls=FORMATS[format_name], tools=tools.callable)
-        self.grammar = reply_grammar(self.expected, None, must_call=True, is_parallel=False)
+        self.expected = Expectation(
+            calls=FORMATS[format_name], tools=tools.callable, must_call=True
+        )
+        self.grammar = reply_grammar(self.expected, None, is_parallel=False)
         self.notes = [each.split(" (")[0] for each in tools.unenforced + self.grammar.unenforced]
 
     def allows(self, text):
@@ -143,10 +145,10 @@ def test_a_tool_may_have_a_long_chain_of_definitions(name, call):
             },
         }
     )
-    expected = Expectation(calls=FORMATS[name], tools=tools.callable)
+    expected = Expectation(calls=FORMATS[name], tools=tools.callable, must_call=True)
     assert tools.unenforced == ()
     assert follows(
-        byte_matcher(reply_grammar(expected, None, must_call=True, is_parallel=False)),
+        byte_matcher(reply_grammar(expected, None, is_parallel=False)),
         call("a", "[[]]"),
     )
 

@@ -1,7 +1,6 @@
 """No grammar ends the process, or holds up another request."""
 
 import asyncio
-import gc
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -150,8 +149,6 @@ def test_workers_end_with_their_model(tiny):
     with LLM(tiny()) as llm:
         llm.generate("the", regex="a")
         own = list(set(psutil.Process().children(recursive=True)) - before)
-    del llm
-    gc.collect()
     assert own
     assert psutil.wait_procs(own, timeout=20)[1] == []
 

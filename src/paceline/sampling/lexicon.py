@@ -1,8 +1,9 @@
 """A vocabulary as a reply shows it, and as a grammar sees it."""
 
 import re
+import weakref
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 from paceline.errors import OptionError, PromptError
 from paceline.native.vocabulary import Vocabulary
@@ -29,6 +30,7 @@ class Lexicon:
         self._shown = {text: vocabulary.controls[text] for text in shown}
         self._shown_ids = set(self._shown.values())
         self._shown_pattern = any_of(shown)
+        self.workers = WorkerPool(partial(_worker_with, vocabulary, self._shown_ids))
 
     def piece(self, token: int) -> bytes:
         return self.vocabulary.piece(token, special=token in self._shown_ids)
@@ -70,29 +72,42 @@ class Lexicon:
         if not self.vocabulary.has_text or not self.vocabulary.end_tokens:
             raise OptionError(f"{grammar.origin} needs a model with a tokenizer and an end token.")
         try:
-            return Matcher(self._workers, grammar.serialized(), self.tokenize)
+            return Matcher(self.workers, grammar.serialized(), self.tokenize)
         except GrammarError as error:
             raise OptionError(f"Invalid {grammar.origin}: {error}.") from None
 
     @cached_property
-    def _pieces(self) -> list[bytes]:
-        vocabulary = self.vocabulary
-        hidden = {*vocabulary.controls.values()} - self._shown_ids | {*vocabulary.end_tokens}
-        return [
-            _NOT_TEXT + piece if token in hidden else piece
-            for token, piece in enumerate(vocabulary.pieces)
-        ]
-
-    @cached_property
     def _by_piece(self) -> dict[bytes, int]:
-        return {piece: token for token, piece in enumerate(self._pieces)}
-
-    @cached_property
-    def _workers(self) -> WorkerPool:
-        return WorkerPool(partial(_worker_with, self._pieces, self.vocabulary.end_tokens))
+        pieces = _pieces(self.vocabulary, self._shown_ids)
+        return {piece: token for token, piece in enumerate(pieces)}
 
 
-def _worker_with(pieces: list[bytes], end_tokens: list[int]) -> Worker:
+class Lexicons:
+    """A model's lexicons, by the control tokens that they show. The latest few are kept."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._cached = lru_cache(maxsize=4)(partial(Lexicon, vocabulary))
+        self._alive: weakref.WeakSet[Lexicon] = weakref.WeakSet()
+
+    def __call__(self, shown: frozenset[str]) -> Lexicon:
+        self._alive.add(lexicon := self._cached(shown))
+        return lexicon
+
+    def close(self) -> None:
+        """End their workers, once no request is running."""
+        for lexicon in self._alive:
+            lexicon.workers.reset()
+
+
+def _pieces(vocabulary: Vocabulary, shown_ids: set[int]) -> list[bytes]:
+    hidden = {*vocabulary.controls.values()} - shown_ids | {*vocabulary.end_tokens}
+    return [
+        _NOT_TEXT + piece if token in hidden else piece
+        for token, piece in enumerate(vocabulary.pieces)
+    ]
+
+
+def _worker_with(vocabulary: Vocabulary, shown_ids: set[int]) -> Worker:
     worker = plain_workers.fork()
-    worker.call(load_vocabulary, pieces, end_tokens)
+    worker.call(load_vocabulary, _pieces(vocabulary, shown_ids), vocabulary.end_tokens)
     return worker

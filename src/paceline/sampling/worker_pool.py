@@ -148,10 +148,11 @@ class WorkerPool:
 
     def __init__(self, start_parent: Callable[[], Worker]) -> None:
         self._start_parent = start_parent
-        self._reset()
+        self.reset()
         _pools.add(self)
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
+        """Let go of all workers but those that are taken."""
         self._parent: Worker | None = None
         self._idle: list[Worker] = []
         self._forking, self._lock = threading.Lock(), threading.Lock()
@@ -208,7 +209,7 @@ def _start_interpreter() -> Worker:
 
 def _forget_workers() -> None:
     for pool in _pools:
-        pool._reset()
+        pool.reset()
 
 
 _pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
