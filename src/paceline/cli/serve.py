@@ -5,6 +5,7 @@ import logging
 import re
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from paceline.cli.flags import Command, FlagSet
 from paceline.cli.loading import loads_model, read_load_flags
 from paceline.cli.log import log_also_to
 from paceline.options import LoadOptions, RequestOptions
+from paceline.options.base import flag_of
 from paceline.options.server import ServerOptions
-from paceline.toolbox.text import decode_text
+from paceline.textfiles import read_text
 from paceline.waiting import wait_in_slices
 
 logger = logging.getLogger(__name__)
@@ -29,9 +31,44 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
 
 class _ServeCommand(Command):
+    last_setting_wins = True  # as in llama-server
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         args, ctx.meta["warnings"] = llama_flags.sort_out(args, self.takes_value(ctx))
         return super().parse_args(ctx, args)
+
+
+class _StopSignals:
+    """Counts SIGTERM and Ctrl-C.
+
+    Raising an exception from the handler is not enough. Python drops one that is raised in a
+    callback or a finalizer, and one that is raised during the shutdown would cut that short.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._interrupts = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._receive)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self.count += 1
+        if self._interrupts:
+            raise KeyboardInterrupt
+
+    def run_until_first(self, work: Callable[[], None]) -> None:
+        """Run `work`, and let a signal interrupt it."""
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                self._interrupts = True
+                if not self.count:
+                    work()
+            finally:
+                self._interrupts = False
+
+    def wait(self, seconds: float) -> bool:
+        time.sleep(seconds)
+        return self.count > 0
 
 
 @loads_model
@@ -72,21 +109,23 @@ def serve(ctx: click.Context, /, arguments: tuple[str, ...], **values: Any) -> N
     load_options, defaults = LoadOptions.parse(keywords), _defaults(values)
     options = ServerOptions.parse(_server_flags.read(values))
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signals = _StopSignals()
     server = Server(options, lambda: open_runtime(load_options, defaults))
-    with contextlib.closing(server), contextlib.suppress(KeyboardInterrupt):
-        server.service.load()
-        with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.closing(server):
+        signals.run_until_first(server.service.load)
+        if not signals.count:
             logger.info("Listening on %s", " and ".join(server.urls))
-            wait_in_slices(time.sleep)
-        logger.info("Finishing the requests that have begun; a second signal ends them.")
-        server.drain()
+            wait_in_slices(signals.wait)
+            logger.info("Finishing the requests that have begun; a second signal ends them.")
+            server.drain(lambda: signals.count > 1)
 
 
 def _defaults(values: dict[str, Any]) -> RequestOptions:
     for name in ("grammar", "json_schema"):
         if path := values[f"{name}_file"]:
-            values[name] = decode_text(path.read_bytes(), str(path))
+            if values[name] is not None:
+                raise click.UsageError(f"Give {flag_of(name)} or {flag_of(name)}-file, not both.")
+            values[name] = read_text(path)
     for name in ("stop", "dry_sequence_breakers") if values["escape"] else ():
         values[name] = tuple(map(_unescaped, values[name] or ()))
     return RequestOptions.parse(_request_flags.read(values))

@@ -15,6 +15,7 @@ logger = logging.getLogger("paceline.llama")
 _GGML_WARNING, _GGML_ERROR = 3, 4
 # libllama is chatty, and its errors reach the user as exceptions, so each level is lowered.
 _LEVELS = {_GGML_WARNING: logging.INFO, _GGML_ERROR: logging.INFO}
+_STOP_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
 _FUNCTION_PREFIX = re.compile(r"^(\w+: )?(error loading model[\w ]*: )?")
 
 
@@ -56,20 +57,23 @@ def capture_log() -> Iterator[CapturedLog]:
 
 @contextmanager
 def _interrupts_held() -> Iterator[None]:
-    """Python would raise Ctrl-C inside the log callback, where ctypes prints and drops it."""
+    """Delay the handlers of Ctrl-C and SIGTERM until the end of the block.
+
+    Python would run them inside the log callback, where ctypes prints and drops what they raise.
+    """
     is_main = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if is_main else None
-    if not callable(handler):
-        yield
-        return
-    held: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
+    current = {number: signal.getsignal(number) for number in _STOP_SIGNALS if is_main}
+    handlers = {number: handler for number, handler in current.items() if callable(handler)}
+    held: list[tuple[int, FrameType | None]] = []
     try:
+        for number in handlers:
+            signal.signal(number, lambda *arguments: held.append(arguments))
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(signal.SIGINT, held[0])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in held:
+            handlers[number](number, frame)
 
 
 def _receive(level: int, raw: bytes, _user_data: object) -> None:

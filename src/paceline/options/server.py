@@ -1,10 +1,10 @@
 """The options of `paceline serve` itself."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
-from paceline.options.base import Folder, Names, Options, PlainPath, option
+from paceline.options.base import Folder, Names, Options, PlainPath, listed, option
 
 
 class ServerOptions(Options):
@@ -20,7 +20,9 @@ class ServerOptions(Options):
     api_key: Names = option(
         (), "Keys that clients must send; LLAMA_API_KEY if unset.", variable=False, repr=False
     )
-    api_key_file: PlainPath | None = option(None, "A file with a key on each line.")
+    api_key_file: Annotated[tuple[PlainPath, ...], BeforeValidator(listed)] = option(
+        (), "A file with a key on each line."
+    )
     cors_origins: Names = option((), "Origins whose pages may call the server, or *.")
     cors_methods: str = option("GET, POST, DELETE, OPTIONS", "The methods that they may use.")
     cors_headers: str = option("*", "The headers that they may send.")
@@ -31,8 +33,9 @@ class ServerOptions(Options):
     metrics: bool = option(False, "Serve /metrics.", variable="ENDPOINT_METRICS")
     props: bool = option(False, "Accept POST /props.", variable="ENDPOINT_PROPS")
     slot_save_path: Folder | None = option(None, "A folder in which clients may save slots.")
+    responses_ram: int = option(128, "MiB for each API key's stored responses; 0 is none.", ge=0)
 
-    max_queue: int = option(64, "Requests that may wait for a slot; more get 503.", ge=0)
+    max_queue: int = option(64, "Requests of an API key that may wait; more get 503.", ge=0)
     timeout: float = option(3600, "Seconds that a client may stall.", "-to", gt=0, le=1e9)
     sse_ping_interval: float = option(
         30, "Seconds of silence before a stream gets a comment; -1 is never.", ge=-1, le=1e9

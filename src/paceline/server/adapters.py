@@ -1,20 +1,20 @@
-"""The LoRA adapters, and their scales for requests that give none."""
+"""The LoRA adapters, and their scales for those of an API key's requests that give none."""
 
 from typing import Any
 
 from fastapi import APIRouter
 
 from paceline.server.json_route import JsonRoute
-from paceline.server.service import Served
+from paceline.server.tenant import Caller
 from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 
 
 @router.get("/lora-adapters")
-async def adapters(service: Served) -> list[Json]:
-    loaded = service.description.info.adapters
-    scales = dict(service.defaults.get("lora", [(each.id, each.scale) for each in loaded]))
+async def adapters(tenant: Caller) -> list[Json]:
+    loaded = tenant.service.description.info.adapters
+    scales = dict(tenant.defaults.get("lora", [(each.id, each.scale) for each in loaded]))
     return [
         {"id": each.id, "path": str(each.path), "scale": scales.get(each.id, 0.0)}
         for each in loaded
@@ -22,8 +22,8 @@ async def adapters(service: Served) -> list[Json]:
 
 
 @router.post("/lora-adapters")
-async def scale_adapters(scales: list[Any], service: Served) -> Json:
+async def scale_adapters(scales: list[Any], tenant: Caller) -> Json:
     """Those that are not listed are switched off. Running requests keep theirs."""
-    options = await service.call(lambda runtime: runtime.options({"lora": scales}))
-    service.defaults["lora"] = options.lora
+    options = await tenant.call(lambda runtime: runtime.options({"lora": scales}))
+    tenant.defaults["lora"] = options.lora
     return {"success": True}

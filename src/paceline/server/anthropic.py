@@ -7,10 +7,11 @@ from fastapi import APIRouter, Response
 
 from paceline.chat.messages import arguments_object
 from paceline.engine.results import Chunk, Reply, Timing
+from paceline.server import shapes
 from paceline.server.anthropic_input import MessagesBody, chat_fields, chat_messages
 from paceline.server.blocks import Block, BlockExchange
 from paceline.server.json_route import JsonRoute
-from paceline.server.service import Served, Service
+from paceline.server.tenant import Caller, Tenant
 from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
@@ -23,24 +24,24 @@ _DELTAS = {
 
 
 @router.post("/v1/messages")
-async def messages(body: MessagesBody, service: Served) -> Response:
-    return _Messages(service, body)
+async def messages(body: MessagesBody, tenant: Caller) -> Response:
+    return _Messages(tenant, body)
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_messages(body: MessagesBody, service: Served) -> Json:
-    return {"input_tokens": await _Messages(service, body).counted()}
+async def count_messages(body: MessagesBody, tenant: Caller) -> Json:
+    return {"input_tokens": await _Messages(tenant, body).counted()}
 
 
 class _Messages(BlockExchange):
     id_prefix = "msg_"
 
-    def __init__(self, service: Service, body: MessagesBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, tenant: Tenant, body: MessagesBody) -> None:
+        super().__init__(tenant, body)
         self._body = body
 
     def messages(self) -> list[dict[str, Any]]:
-        return chat_messages(self._body, self.sees_images)
+        return chat_messages(self._body)
 
     def fields(self) -> Mapping[str, Any]:
         return chat_fields(self._body)
@@ -73,12 +74,15 @@ class _Messages(BlockExchange):
 
     def last_events(self, replies: Sequence[Reply]) -> Iterator[Json]:
         (reply,) = replies
-        yield {"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply.stats)}
+        delta = {"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply.stats)}
+        yield delta | shapes.statistics(reply)
         yield {"type": "message_stop"}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
-        return self._message(list(map(_content, self.blocks)), _ending(reply), _usage(reply.stats))
+        content = list(map(_content, self.blocks))
+        message = self._message(content, _ending(reply), _usage(reply.stats))
+        return message | shapes.statistics(reply)
 
     def _message(self, content: list[Json], ending: Json, usage: Json) -> Json:
         return {
@@ -108,7 +112,9 @@ def _delta(block: Block, delta: Json) -> Json:
 def _ending(reply: Reply) -> Json:
     word = reply.stats.stopping_word
     reasons = {"tool_calls": "tool_use", "stop": "stop_sequence" if word else "end_turn"}
-    return {"stop_reason": reasons.get(reply.finish_reason, "max_tokens"), "stop_sequence": word}
+    is_full = reply.stats.stop_reason == "context"
+    cut = "model_context_window_exceeded" if is_full else "max_tokens"
+    return {"stop_reason": reasons.get(reply.finish_reason, cut), "stop_sequence": word}
 
 
 def _usage(timing: Timing) -> Json:

@@ -20,6 +20,7 @@ from paceline.server import (
     embeddings,
     infill,
     openai,
+    openai_text,
     responses,
     status,
     tokenizing,
@@ -33,6 +34,7 @@ _MODULES = (
     completion,
     infill,
     openai,
+    openai_text,
     responses,
     anthropic,
     embeddings,
@@ -79,9 +81,9 @@ class _App(FastAPI):
 def create_app(service: Service, keys: list[str]) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        sleeper = asyncio.create_task(service.sleep_when_idle())
+        maintenance = asyncio.create_task(service.maintain())
         yield
-        sleeper.cancel()
+        maintenance.cancel()
 
     prefix = service.options.api_prefix.rstrip("/")
     app = _App(
@@ -92,7 +94,7 @@ def create_app(service: Service, keys: list[str]) -> FastAPI:
         redoc_url=None,
         lifespan=lifespan,
     )
-    app.state.service = service
+    app.state.service, app.state.tenants = service, {}
     for module in _MODULES:
         app.include_router(module.router, prefix=prefix)
     if service.options.ui:
@@ -104,7 +106,7 @@ def create_app(service: Service, keys: list[str]) -> FastAPI:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return HttpError.of(error).response()
+    return HttpError.of(error).response(request.scope["path"])
 
 
 def _page() -> APIRouter:

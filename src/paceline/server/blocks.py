@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from paceline.engine.results import Chunk, Reply, ToolCall
 from paceline.server.bodies import GenerationBody
 from paceline.server.errors import invalid
 from paceline.server.exchange import ChatExchange, new_id
-from paceline.server.service import Service
+from paceline.server.tenant import Tenant
 from paceline.server.wire import Json
 
 
@@ -19,8 +19,12 @@ class Block:
     kind: Literal["reasoning", "text", "call"]
     call: ToolCall | None
     id: str
-    text: str = ""
-    """Of a call, its arguments."""
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """The text so far. Of a call, that is its arguments."""
+        return "".join(self.pieces)
 
 
 class BlockExchange(ChatExchange):
@@ -28,8 +32,8 @@ class BlockExchange(ChatExchange):
 
     names_events = True
 
-    def __init__(self, service: Service, body: GenerationBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, tenant: Tenant, body: GenerationBody) -> None:
+        super().__init__(tenant, body)
         if body.choices > 1:
             raise invalid("n", "this route gives one reply")
         self.blocks: list[Block] = []
@@ -40,6 +44,9 @@ class BlockExchange(ChatExchange):
         if keywords.get("reasoning_format", default) == "deepseek-legacy":
             keywords["reasoning_format"] = "deepseek"  # two blocks cannot grow at once
         return keywords
+
+    def block_id(self) -> str:
+        return new_id("")
 
     @abstractmethod
     def started(self, chunk: Chunk | None) -> Iterable[Json]: ...
@@ -67,14 +74,14 @@ class BlockExchange(ChatExchange):
                 len(self.blocks),
                 "call" if call else "reasoning" if chunk.reasoning else "text",
                 call,
-                new_id(""),
+                self.block_id(),
             )
             if not self.blocks or _identity(self.blocks[-1]) != _identity(block):
                 yield from self._close(None)
                 self.blocks.append(block)
                 yield from self.opened(block)
         if text:
-            self.blocks[-1].text += text
+            self.blocks[-1].pieces.append(text)
             yield from self.grown(self.blocks[-1], text, chunk)
         if chunk.reply:
             yield from self._close(chunk.reply)

@@ -2,14 +2,18 @@
 
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from paceline.options import RequestOptions
 from paceline.options.speculation import MAX_DRAFT_TOKENS, canonical_drafters, meant_by
 from paceline.server import limits
 from paceline.server.errors import invalid
+
+Item = TypeVar("Item")
+Array = Annotated[list[Item], Field(fail_fast=True)]
+"""A list whose validation stops at the first bad item, since a body may have a million."""
 
 _SPECULATIVE = {
     f"speculative.{name}": f"spec_{name}" for name in ("type", "n_max", "n_min", "p_min")
@@ -48,7 +52,14 @@ class GenerationBody(Body):
     n_cmpl: int | None = Field(None, ge=1)
     timings_per_token: bool = False
     return_drafters: bool = False
+    prompt_logprobs: None = None
     sse_ping_interval: float | None = Field(None, ge=-1, le=1e9)
+
+    @field_validator("prompt_logprobs", mode="before")
+    @classmethod
+    def _only_by_echo(cls, wanted: Any) -> None:
+        if wanted:
+            raise ValueError("ask /v1/completions for echo and logprobs instead")
 
     @property
     def choices(self) -> int:
@@ -82,8 +93,6 @@ def _checked(field: str, name: str, value: Any) -> Any:
     if name in limits.FIELD_SIZES:
         limits.check_size(name, value)
     match name:
-        case "repeat_last_n" | "dry_penalty_last_n" if value < 0:
-            raise invalid(field, "it should not be negative")
         case "top_logprobs" if value > limits.TOP_LOGPROBS:
             raise invalid(field, f"it should be at most {limits.TOP_LOGPROBS}")
         case "dry_sequence_breakers" if value == []:

@@ -6,10 +6,12 @@ from typing import Literal
 
 from fastapi import APIRouter
 
+from paceline.api.conversations import Conversations, SlotFile
+from paceline.errors import CacheError
 from paceline.server.bodies import Body
 from paceline.server.errors import invalid, switched_off
 from paceline.server.json_route import JsonRoute
-from paceline.server.service import Served
+from paceline.server.tenant import Caller
 from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
@@ -19,43 +21,55 @@ _LONGEST_NAME = 255  # bytes
 
 class SlotBody(Body):
     filename: str = ""
+    cache_salt: str | None = None
 
 
 class KeyBody(Body):
     cache_key: str
+    cache_salt: str | None = None
 
 
 @router.post("/slots/{slot}")
 async def act_on_slot(
     slot: int,
     action: Literal["save", "restore", "erase"],
-    service: Served,
+    tenant: Caller,
     body: SlotBody | None = None,
 ) -> Json:
-    if not (folder := service.options.slot_save_path):
+    if not (folder := tenant.service.options.slot_save_path):
         raise switched_off("--slot-save-path")
+    body = body or SlotBody()
+    scope = tenant.scope(body.cache_salt)
     if action == "erase":
-        erased = await service.manage(lambda conversations: conversations.erase_slot(slot))
+        erased = await tenant.manage(lambda cache: cache.erase_slot(slot, scope=scope))
         return {"id_slot": slot, "n_erased": erased}
-    name = body.filename if body else ""
-    path, started = _inside(folder, name), time.perf_counter()
+    # Each scope has a subfolder, so that no name reaches another's file.
+    path, started = _inside(folder / scope, body.filename), time.perf_counter()
+
+    def save(cache: Conversations) -> SlotFile:
+        try:
+            path.parent.mkdir(0o700, exist_ok=True)
+        except OSError as error:
+            raise CacheError(f"Cannot make {path.parent}: {error.strerror}.") from None
+        return cache.save_slot(slot, path, scope=scope)
+
     if action == "save":
-        file = await service.manage(lambda conversations: conversations.save_slot(slot, path))
+        file = await tenant.manage(save)
         counts = {"n_saved": file.tokens, "n_written": file.size_bytes}
     else:
-        file = await service.manage(lambda conversations: conversations.restore_slot(slot, path))
+        file = await tenant.manage(lambda cache: cache.restore_slot(slot, path, scope=scope))
         counts = {"n_restored": file.tokens, "n_read": file.size_bytes}
     timings = {f"{action}_ms": 1000 * (time.perf_counter() - started)}
-    return {"id_slot": slot, "filename": name, **counts, "timings": timings}
+    return {"id_slot": slot, "filename": body.filename, **counts, "timings": timings}
 
 
 @router.post("/cache")
-async def act_on_key(action: Literal["save", "discard"], body: KeyBody, service: Served) -> Json:
-    key = body.cache_key
+async def act_on_key(action: Literal["save", "discard"], body: KeyBody, tenant: Caller) -> Json:
+    key, scope = body.cache_key, tenant.scope(body.cache_salt)
     if action == "save":
-        saved = await service.manage(lambda conversations: conversations.save(key))
+        saved = await tenant.manage(lambda cache: cache.save(key, scope=scope))
         return {"cache_key": key, "n_saved": saved}
-    discarded = await service.manage(lambda conversations: conversations.discard(key))
+    discarded = await tenant.manage(lambda cache: cache.discard(key, scope=scope))
     return {"cache_key": key, "discarded": discarded}
 
 

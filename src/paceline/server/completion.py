@@ -10,12 +10,13 @@ from pydantic import Field
 from paceline.api.prompts import Prompt
 from paceline.api.runtime import Runtime
 from paceline.engine.results import Chunk, Reply
+from paceline.options import RequestOptions
 from paceline.server import shapes
-from paceline.server.bodies import GenerationBody
+from paceline.server.bodies import Array, GenerationBody
 from paceline.server.exchange import Exchange
 from paceline.server.json_route import JsonRoute
 from paceline.server.prompts import media_prompt, prompt_tokens, split_prompts
-from paceline.server.service import Served, Service
+from paceline.server.tenant import Caller, Tenant
 from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
@@ -27,48 +28,45 @@ class PromptBody(GenerationBody):
 
 class CompletionBody(PromptBody):
     return_tokens: bool = False
-    response_fields: list[str] = Field([], max_length=256)
+    response_fields: Array[str] = Field([], max_length=256)
 
 
 @router.post("/completion")
 @router.post("/completions")
-async def completion(body: CompletionBody, service: Served) -> Response:
-    return Completion(service, body)
+async def completion(body: CompletionBody, tenant: Caller) -> Response:
+    return Completion(tenant, body)
 
 
 class PromptExchange(Exchange):
-    def __init__(self, service: Service, body: PromptBody) -> None:
-        super().__init__(service, body)
-        self._prompts = split_prompts(body.prompt)
+    def __init__(self, tenant: Tenant, body: PromptBody) -> None:
+        super().__init__(tenant, body)
+        self.given_prompts = split_prompts(body.prompt)
+        self.prompt_count = len(self.given_prompts)
 
-    async def prompts(self) -> list[Prompt]:
-        self.service.check_room(len(self._prompts), self.request_body.choices)
-        return await self.service.call(self._tokenize)
+    def prompts(self, runtime: Runtime, options: RequestOptions) -> list[Prompt]:
+        return [self.read(runtime, prompt, options) for prompt in self.given_prompts]
 
-    def read(self, runtime: Runtime, prompt: Any) -> Prompt:
+    def read(self, runtime: Runtime, prompt: Any, options: RequestOptions) -> Prompt:
         if isinstance(prompt, dict) and prompt.get("multimodal_data"):
             return media_prompt(runtime, "prompt", prompt, self.service.media_marker)
         return prompt_tokens(runtime, prompt)
 
-    def _tokenize(self, runtime: Runtime) -> list[Prompt]:
-        return [self.read(runtime, prompt) for prompt in self._prompts]
-
 
 class Completion(PromptExchange):
-    def __init__(self, service: Service, body: CompletionBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, tenant: Tenant, body: CompletionBody) -> None:
+        super().__init__(tenant, body)
         self._body = body
         self._texts: list[str] = []
         self._counts: dict[int, int] = {}
 
-    def _tokenize(self, runtime: Runtime) -> list[Prompt]:
-        prompts = super()._tokenize(runtime)
+    def prompts(self, runtime: Runtime, options: RequestOptions) -> list[Prompt]:
+        prompts = super().prompts(runtime, options)
         ctx_size = self.service.description.info.ctx_size  # a longer one will be refused
         self._texts = [
             runtime.detokenize(read[:ctx_size], special=True)
             if isinstance(read, np.ndarray)
             else given["prompt_string"]
-            for given, read in zip(self._prompts, prompts, strict=True)
+            for given, read in zip(self.given_prompts, prompts, strict=True)
         ]
         return prompts
 

@@ -1,22 +1,21 @@
 """Embeddings and reranking."""
 
-import asyncio
 import base64
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from paceline.api.embedder import Pending
 from paceline.api.runtime import Runtime
 from paceline.native.arrays import Rows
-from paceline.server.bodies import Body
+from paceline.server.bodies import Array, Body
 from paceline.server.errors import invalid, switched_off
-from paceline.server.exchange import wait_unless_client_leaves
 from paceline.server.json_route import JsonRoute
 from paceline.server.prompts import media_prompt, split_prompts, tokenize
 from paceline.server.service import Served, Service
+from paceline.server.tenant import Caller, Tenant
 from paceline.server.wire import Json, JsonResponse
 
 router = APIRouter(route_class=JsonRoute)
@@ -24,7 +23,6 @@ router = APIRouter(route_class=JsonRoute)
 Result = TypeVar("Result")
 
 _MOST_INPUTS = 16_384
-_CLIENT_LEFT = 499
 
 
 class EmbeddingBody(Body):
@@ -38,15 +36,15 @@ class EmbeddingBody(Body):
 
 class RerankBody(Body):
     query: str
-    documents: list[str] | None = None
-    texts: list[str] | None = None
+    documents: Array[str] | None = None
+    texts: Array[str] | None = None
     top_n: int | None = None
     return_text: bool = False
     truncate: bool | int = False
 
 
 @router.post("/v1/embeddings")
-async def openai_embeddings(body: EmbeddingBody, service: Served, request: Request) -> Response:
+async def openai_embeddings(body: EmbeddingBody, service: Served, tenant: Caller) -> Response:
     def embed(runtime: Runtime) -> Pending[Rows]:
         inputs = _inputs(runtime, service, body)
         return runtime.embedder.embed(inputs, body.embd_normalize, body.dimensions, body.truncate)
@@ -58,12 +56,12 @@ async def openai_embeddings(body: EmbeddingBody, service: Served, request: Reque
         ]
         return _listing(service, tokens) | {"data": data}
 
-    return await _respond(service, request, "--embeddings", embed, answer)
+    return await _respond(tenant, "--embeddings", embed, answer)
 
 
 @router.post("/embedding")
 @router.post("/embeddings")
-async def embeddings(body: EmbeddingBody, service: Served, request: Request) -> Response:
+async def embeddings(body: EmbeddingBody, service: Served, tenant: Caller) -> Response:
     def embed(runtime: Runtime) -> Pending[Any]:
         inputs, embedder = _inputs(runtime, service, body), runtime.embedder
         if embedder.pooling == "none":
@@ -76,14 +74,14 @@ async def embeddings(body: EmbeddingBody, service: Served, request: Request) -> 
             for index, rows in enumerate(results)
         ]
 
-    return await _respond(service, request, "--embeddings", embed, answer)
+    return await _respond(tenant, "--embeddings", embed, answer)
 
 
 @router.post("/rerank")
 @router.post("/reranking")
 @router.post("/v1/rerank")
 @router.post("/v1/reranking")
-async def rerank(body: RerankBody, service: Served, request: Request) -> Response:
+async def rerank(body: RerankBody, service: Served, tenant: Caller) -> Response:
     def rank(runtime: Runtime) -> Pending[Any]:
         if runtime.embedder.pooling != "rank":
             raise switched_off("--rerank")
@@ -100,25 +98,19 @@ async def rerank(body: RerankBody, service: Served, request: Request) -> Respons
             for each in ranked
         ]
 
-    return await _respond(service, request, "--rerank", rank, answer)
+    return await _respond(tenant, "--rerank", rank, answer)
 
 
 async def _respond(
-    service: Service,
-    request: Request,
+    tenant: Tenant,
     flag: str,
     start: Callable[[Runtime], Pending[Result]],
     answer: Callable[[Result, int], Any],
 ) -> Response:
-    if not service.description.serves_embeddings:
+    if not tenant.service.description.serves_embeddings:
         raise switched_off(flag)
-    async with service.pending(start) as pending:
-        outcome = asyncio.create_task(pending.outcome())
-        await wait_unless_client_leaves(outcome, request.receive)
-    if not outcome.done() or outcome.cancelled():
-        return Response(status_code=_CLIENT_LEFT)
-    result, tokens = outcome.result(), pending.job.tokens
-    return await asyncio.to_thread(lambda: JsonResponse(answer(result, tokens)))
+    result, tokens = await tenant.embed(start)
+    return await tenant.run(lambda: JsonResponse(answer(result, tokens)))
 
 
 def _inputs(runtime: Runtime, service: Service, body: EmbeddingBody) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Failures, in llama-server's shape."""
+"""Failures, in llama-server's shape, with what OpenAI's and Anthropic's clients need besides."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from paceline.errors import (
     PromptError,
     PromptTooLongError,
 )
-from paceline.server.wire import JsonResponse
+from paceline.server.wire import Json, JsonResponse
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,9 @@ _TYPES = {
     501: "not_supported_error",
     503: "unavailable_error",
 }
+_OVERFLOW = "exceed_context_size_error"
+_OPENAI_ROUTES = ("/chat/completions", "/v1/completions", "/responses")
+_ANTHROPIC_ROUTES = ("/v1/messages", "/v1/messages/count_tokens")
 
 
 class HttpError(Exception):
@@ -39,7 +42,7 @@ class HttpError(Exception):
         self.status = status
         self._headers = {"Retry-After": "1"} if status == 503 else headers
         kind = _TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"code": status, "message": message, "type": kind, **details}}
+        self._fields = {"code": status, "message": message, "type": kind, **details}
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
@@ -47,7 +50,7 @@ class HttpError(Exception):
             case HttpError():
                 return error
             case InputTooLongError():
-                return cls(400, str(error), None, type="exceed_context_size_error")
+                return cls(400, str(error), None, type=_OVERFLOW)
             case PromptTooLongError():
                 tokens, size = error.prompt_tokens, error.ctx_size
                 message = (  # Anthropic's words, at which its agents compact their history
@@ -55,7 +58,7 @@ class HttpError(Exception):
                     "no room for a reply. Shorten it or raise --ctx-size."
                 )
                 sizes = {"n_prompt_tokens": tokens, "n_ctx": size}
-                return cls(400, message, None, type="exceed_context_size_error", **sizes)
+                return cls(400, message, None, type=_OVERFLOW, **sizes)
             case OptionError() | PromptError() | DeadEndError() | CacheError():
                 return cls(400, str(error))
             case RequestValidationError():
@@ -65,8 +68,21 @@ class HttpError(Exception):
         logger.error("A request failed: %r", error, exc_info=not isinstance(error, PacelineError))
         return cls(500, str(error) if isinstance(error, PacelineError) else "The server failed.")
 
-    def response(self) -> Response:
-        return JsonResponse(self.body, self.status, self._headers)
+    @property
+    def is_context_overflow(self) -> bool:
+        return bool(self._fields["type"] == _OVERFLOW)
+
+    def body(self, path: str) -> Json:
+        """The error as the clients of the route at `path` expect it."""
+        if path.endswith(_ANTHROPIC_ROUTES):
+            return {"type": "error", "error": self._fields}
+        if path.endswith(_OPENAI_ROUTES) and self.is_context_overflow:
+            # OpenAI's code, at which its agents compact their history.
+            return {"error": self._fields | {"code": "context_length_exceeded"}}
+        return {"error": self._fields}
+
+    def response(self, path: str) -> Response:
+        return JsonResponse(self.body(path), self.status, self._headers)
 
 
 def invalid(field: str, reason: str) -> HttpError:

@@ -1,22 +1,29 @@
 """A generating request from its body to its last byte. A protocol supplies only the wording."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline.api.prompts import Messages, Prompt
+from paceline.api.prompts import Conversation, Messages, Prompt
+from paceline.api.runtime import Runtime
 from paceline.engine.results import Chunk, Reply
+from paceline.options import RequestOptions
 from paceline.server import wire
 from paceline.server.bodies import GenerationBody, given, request_keywords
 from paceline.server.errors import HttpError
+from paceline.server.job import Job
 from paceline.server.messages import without_billing
-from paceline.server.service import Job, Service
+from paceline.server.receiving import unless_client_leaves
+from paceline.server.service import shutting_down
+from paceline.server.tenant import Prepared, Tenant
 from paceline.server.wire import Json
 
 _SHORTEST_SILENCE = 0.01  # seconds
@@ -36,22 +43,24 @@ class Exchange(Response, ABC):
 
     id_prefix = ""
     names_events = False
+    prompt_count = 1
     job: Job
 
-    def __init__(self, service: Service, body: GenerationBody) -> None:
+    def __init__(self, tenant: Tenant, body: GenerationBody) -> None:
         super().__init__()
-        self.service = service
+        self.tenant, self.service = tenant, tenant.service
         self.request_body = body
         self.id = new_id(self.id_prefix)
         self.created = int(time.time())
-        self.model = service.description.name
+        self.model = self.service.description.name
         self.is_controlled = False
         self._has_begun = False
 
     # What a protocol says.
 
     @abstractmethod
-    async def prompts(self) -> Sequence[Prompt | Messages]: ...
+    def prompts(self, runtime: Runtime, options: RequestOptions) -> Sequence[Prompt | Messages]:
+        """The `prompt_count` prompts. Like `fields`, it is called on a worker thread."""
 
     @abstractmethod
     def fields(self) -> Mapping[str, Any]:
@@ -69,8 +78,12 @@ class Exchange(Response, ABC):
         """For clients whose patience a comment does not renew."""
         return ()
 
-    def failure_events(self, error: HttpError) -> Iterable[Json]:
-        return [({"type": "error"} if self.names_events else {}) | error.body]
+    def fails_in_stream(self, error: HttpError) -> bool:
+        """Whether the error is sent as an event, and not as the response's status."""
+        return self._has_begun
+
+    def failure_events(self, error: HttpError, body: Json) -> Iterable[Json]:
+        return [body]
 
     def progress_events(self, index: int, extras: Json) -> Iterable[Json]:
         return ()
@@ -92,39 +105,46 @@ class Exchange(Response, ABC):
 
     def keywords(self) -> dict[str, Any]:
         keywords = request_keywords(self.fields(), self.service.description.info.drafters)
-        keywords = self.service.defaults | given(keywords)
+        keywords = self.tenant.defaults | given(keywords)
         return keywords | ({"chunk_per_token": True} if self.request_body.return_drafters else {})
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        keywords, choices = self.keywords(), self.request_body.choices
-        handle = self.id if self.is_controlled else None
-        async with self.service.job(await self.prompts(), keywords, choices, handle) as self.job:
-            answering = asyncio.create_task(self._answer(scope, receive, send))
-            await wait_unless_client_leaves(answering, receive)
-            if answering.done() and not isinstance(answering.exception(), TimeoutError):
-                answering.result()
+    def prepare(self, runtime: Runtime) -> Prepared:
+        options = runtime.options(self.keywords())
+        return self.prompts(runtime, options), options
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(self.service.options.timeout):
                 await send(message)
 
+        with contextlib.suppress(TimeoutError):  # the client has stopped reading
+            await unless_client_leaves(self._answer(scope, receive, send_in_time), receive)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body, tenant = self.request_body, self.tenant
+        handle = self.id if self.is_controlled else None
         try:
-            replies = await self._follow(send_in_time)
+            async with tenant.job(self.prepare, self.prompt_count, body.choices, handle) as job:
+                self.job = job
+                replies = await self._follow(send)
+                # With many logprobs this takes seconds, for which the other streams must not wait.
+                ending = await tenant.run(lambda: self._ending(replies))
         except TimeoutError:
             raise
-        except Exception as error:
-            if not self._has_begun:
-                raise
-            events = self.failure_events(HttpError.of(error))
-            await self._stream(send_in_time, events, is_last=True)
-            return
-        if self.request_body.stream:
-            await self._stream(send_in_time, self.last_events(replies), is_last=True)
+        except Exception as cause:
+            error = HttpError.of(cause)
+            if not self.fails_in_stream(error):
+                raise error from None
+            ending = self._encode(self.failure_events(error, error.body(scope["path"])))
+        if body.stream:
+            await self._send(send, ending, is_last=True)
         else:
-            # With many logprobs this takes seconds, for which the other streams must not wait.
-            response = await asyncio.to_thread(lambda: wire.JsonResponse(self.whole(replies)))
-            await response(scope, receive, send_in_time)
+            await Response(ending, media_type="application/json")(scope, receive, send)
+
+    def _ending(self, replies: Sequence[Reply]) -> bytes:
+        if self.request_body.stream:
+            return self._encode(self.last_events(replies))
+        return wire.encode(self.whole(replies))
 
     async def _follow(self, send: Send) -> list[Reply]:
         body = self.request_body
@@ -135,22 +155,27 @@ class Exchange(Response, ABC):
         while len(replies) < len(self.job.requests):
             try:
                 async with asyncio.timeout(patience and quiet_since + patience - time.monotonic()):
-                    index, chunk = await self.job.events.get()
+                    index, chunk = await self.job.get()
             except TimeoutError:
-                await self._send(send, wire.PING)
-                await self._stream(send, self.ping_events())
+                await self._send(send, wire.PING + self._encode(self.ping_events()))
                 quiet_since = time.monotonic()
                 continue
             if isinstance(chunk, Exception):
                 raise chunk
             if chunk.finish_reason == "cancelled":
-                raise HttpError(503, "The server is shutting down.")
+                raise shutting_down()
             if chunk.reply:
                 replies[index] = chunk.reply
-            if (events := list(self._events_of(index, chunk))) and body.stream:
-                await self._stream(send, events)
+            render = partial(self._render, index, chunk)
+            # A whole prompt's logprobs are too many to encode on the event loop.
+            if data := await self.tenant.run(render) if chunk.prompt_logprobs else render():
+                await self._send(send, data)
                 quiet_since = time.monotonic()
         return [replies[index] for index in sorted(replies)]
+
+    def _render(self, index: int, chunk: Chunk) -> bytes:
+        events = list(self._events_of(index, chunk))
+        return self._encode(events) if self.request_body.stream else b""
 
     def _events_of(self, index: int, chunk: Chunk) -> Iterable[Json]:
         timing = chunk.timing
@@ -174,11 +199,8 @@ class Exchange(Response, ABC):
         extras = {"prompt_progress": progress, **self.telemetry(chunk)}
         return [*events, *self.progress_events(index, extras)]
 
-    async def _stream(
-        self, send: Send, events: Iterable[Json | str], *, is_last: bool = False
-    ) -> None:
-        data = b"".join(wire.event(each, is_named=self.names_events) for each in events)
-        await self._send(send, data, is_last=is_last)
+    def _encode(self, events: Iterable[Json | str]) -> bytes:
+        return b"".join(wire.event(each, is_named=self.names_events) for each in events)
 
     async def _send(self, send: Send, data: bytes, *, is_last: bool = False) -> None:
         """The status waits for the first bytes, so that an early failure can still have its own."""
@@ -194,36 +216,16 @@ class ChatExchange(Exchange):
     def messages(self) -> Sequence[Any]:
         """In OpenAI's form."""
 
-    @property
-    def sees_images(self) -> bool:
-        return "image" in self.service.description.info.modalities
-
-    async def prompts(self) -> list[Messages]:
+    def prompts(self, runtime: Runtime, options: RequestOptions) -> list[Messages]:
         return [Messages(list(without_billing(self.messages())))]
 
     async def rendered(self) -> str:
-        (prompt,), keywords = await self.prompts(), self.keywords()
-        return await self.service.call(
-            lambda runtime: runtime.render(prompt.conversation, runtime.options(keywords))
-        )
+        return await self.tenant.call(lambda runtime: runtime.render(*self._chat(runtime)))
 
     async def counted(self) -> int:
-        (prompt,), keywords = await self.prompts(), self.keywords()
-        return await self.service.call(
-            lambda runtime: runtime.count(prompt.conversation, runtime.options(keywords))
-        )
+        return await self.tenant.call(lambda runtime: runtime.count(*self._chat(runtime)))
 
-
-async def wait_unless_client_leaves(task: asyncio.Task[Any], receive: Receive) -> None:
-    """If the client leaves first, the task is cancelled."""
-    leaving = asyncio.create_task(_disconnection(receive))
-    try:
-        await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        task.cancel()
-        leaving.cancel()
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    def _chat(self, runtime: Runtime) -> tuple[Conversation, RequestOptions]:
+        (prompt,), options = self.prepare(runtime)
+        assert isinstance(prompt, Messages)
+        return prompt.conversation, options

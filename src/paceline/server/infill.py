@@ -7,12 +7,13 @@ from pydantic import Field
 
 from paceline.api.infill import Infill
 from paceline.api.runtime import Runtime
-from paceline.server.bodies import Body
+from paceline.options import RequestOptions
+from paceline.server.bodies import Array, Body
 from paceline.server.completion import Completion, CompletionBody
 from paceline.server.errors import HttpError
 from paceline.server.json_route import JsonRoute
 from paceline.server.prompts import tokenize
-from paceline.server.service import Served, Service
+from paceline.server.tenant import Caller, Tenant
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -24,22 +25,22 @@ class OtherFile(Body):
 
 class InfillBody(CompletionBody):
     prompt: str = ""
-    input_prefix: str | list[int | str]
-    input_suffix: str | list[int | str]
-    input_extra: list[OtherFile] = Field([])
+    input_prefix: str | Array[int | str]
+    input_suffix: str | Array[int | str]
+    input_extra: Array[OtherFile] = Field([])
 
 
 @router.post("/infill")
-async def infill(body: InfillBody, service: Served) -> Response:
-    return _Infill(service, body)
+async def infill(body: InfillBody, tenant: Caller) -> Response:
+    return _Infill(tenant, body)
 
 
 class _Infill(Completion):
-    def __init__(self, service: Service, body: InfillBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, tenant: Tenant, body: InfillBody) -> None:
+        super().__init__(tenant, body)
         self._infill = body
 
-    def read(self, runtime: Runtime, prompt: Any) -> Any:
+    def read(self, runtime: Runtime, prompt: Any, options: RequestOptions) -> Any:
         with runtime.vocabulary() as vocabulary:
             if not vocabulary.can_infill:
                 raise HttpError(501, "This model cannot fill in: it has no tokens for that.")
@@ -49,5 +50,4 @@ class _Infill(Completion):
             for field in ("input_prefix", "input_suffix")
         )
         extra = [(file.filename, file.text) for file in body.input_extra]
-        options = runtime.options(self.keywords())
         return runtime.infill_tokens(Infill(prefix, suffix, extra, prompt), options)

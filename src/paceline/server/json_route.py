@@ -1,42 +1,63 @@
 """Reading a request's body as JSON, within the limits."""
 
-import asyncio
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from starlette.requests import ClientDisconnect
+from pydantic import TypeAdapter, ValidationError
 
-from paceline.server.errors import HttpError, invalid, path_of
-from paceline.server.limits import BODY_BYTES, CONTAINERS, NESTING, VALUES
+from paceline.server.errors import invalid, path_of
+from paceline.server.limits import CONTAINERS, NESTING, VALUES
+from paceline.server.receiving import content_encoding, decompress, read_body, unless_client_leaves
+from paceline.server.tenant import tenant_of
 
 _PARSED_AT_ONCE = 1 << 16  # bytes; a larger body must not hold up the streams
+_CLIENT_LEFT = 499
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class JsonRoute(APIRoute):
-    """Reads the body as JSON whatever its content type says, as llama-server does."""
+    """Reads the body as JSON whatever its content type says, as llama-server does.
+
+    The route's work is cancelled if the client leaves.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        if not self.body_field:
+            return handle
+        declared = self.body_field.field_info
+        adapter: TypeAdapter[Any] = TypeAdapter(declared.annotation)
 
-        async def checked(request: Request) -> Response:
-            if not self.body_field:
-                return await handle(request)
-            data = await _read(request)
-            if not data and not self.body_field.field_info.is_required():
-                data = b"{}"
-            value = (
-                _parse(data)
-                if len(data) < _PARSED_AT_ONCE
-                else await asyncio.to_thread(_parse, data)
-            )
-            return await handle(_ParsedRequest(request, value))
+        def validated(data: bytes, encoding: str) -> Any:
+            if not data and not declared.is_required():
+                return {}
+            try:
+                return adapter.validate_python(_parse(decompress(data, encoding)))
+            except ValidationError as error:
+                problems = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+                raise RequestValidationError(problems) from None
 
-        return checked
+        async def answer(request: Request, data: bytes, encoding: str) -> Response:
+            if encoding == "identity" and len(data) < _PARSED_AT_ONCE:
+                body = validated(data, encoding)
+            else:
+                body = await (await tenant_of(request)).run(lambda: validated(data, encoding))
+            return await handle(_ParsedRequest(request, body))
+
+        async def read_and_answer(request: Request) -> Response:
+            encoding = content_encoding(request)
+            data = await read_body(request, request.app.state.service.options.timeout)
+            response = await unless_client_leaves(answer(request, data, encoding), request.receive)
+            return response or Response(status_code=_CLIENT_LEFT)
+
+        return read_and_answer
 
 
 class _ParsedRequest(Request):
@@ -53,22 +74,6 @@ class _ParsedRequest(Request):
         return self._value
 
 
-async def _read(request: Request) -> bytes:
-    too_large = HttpError(413, f"Invalid body: it has more than {BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(request.app.state.service.options.timeout):
-            async for part in request.stream():
-                data += part
-                if len(data) > BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise HttpError(408, "The body did not arrive whole.") from None
-    return bytes(data)
-
-
 def _parse(data: bytes) -> Any:
     if sum(map(data.count, (b",", b"[", b"{"))) > VALUES:
         raise invalid("body", f"it has more than {VALUES:,} commas and brackets")
@@ -78,23 +83,27 @@ def _parse(data: bytes) -> Any:
         raise invalid("body", f"it is nested more than {NESTING} deep") from None
     except ValueError as error:
         raise invalid("body", f"it is not JSON ({error})") from None
-    _check(value, [], itertools.count(1))
-    return value
+    return _checked(value, [], itertools.count(1))
 
 
-def _check(value: Any, location: list[str | int], containers: Iterator[int]) -> None:
-    if isinstance(value, dict | list):
-        if next(containers) > CONTAINERS:
-            raise invalid(path_of(location[:1]), f"it has over {CONTAINERS:,} objects and lists")
-        if len(location) >= NESTING:
-            raise invalid(path_of(location[:1]), f"it is nested more than {NESTING} deep")
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check(key, location, containers)
-            _check(item, [*location, key], containers)
-    elif isinstance(value, float) and not math.isfinite(value):
+def _checked(value: Any, location: list[str | int], containers: Iterator[int]) -> Any:
+    """Check a value against the limits, and return it with U+FFFD for each lone surrogate."""
+    if isinstance(value, str):
+        return _without_surrogates(value)
+    if isinstance(value, float) and not math.isfinite(value):
         raise invalid(path_of(location), "it is not a finite number")
-    elif isinstance(value, str) and not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise invalid(path_of(location), "it has half of a surrogate pair") from None
+    if not isinstance(value, dict | list):
+        return value
+    if next(containers) > CONTAINERS:
+        raise invalid(path_of(location[:1]), f"it has over {CONTAINERS:,} objects and lists")
+    if len(location) >= NESTING:
+        raise invalid(path_of(location[:1]), f"it is nested more than {NESTING} deep")
+    if isinstance(value, list):
+        return [_checked(item, [*location, i], containers) for i, item in enumerate(value)]
+    pairs = zip(map(_without_surrogates, value), value.values(), strict=True)
+    return {key: _checked(item, [*location, key], containers) for key, item in pairs}
+
+
+def _without_surrogates(text: str) -> str:
+    """JavaScript clients that cut a text may cut an emoji's surrogate pair in half."""
+    return text if text.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)

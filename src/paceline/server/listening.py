@@ -1,5 +1,6 @@
 """Sockets, and the thread that answers on them."""
 
+import asyncio
 import contextlib
 import errno
 import logging
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from paceline.api.runtime import Runtime
 from paceline.errors import OptionError, ResourceError
@@ -26,6 +28,32 @@ _KEEP_ALIVE = 75  # seconds; longer than most proxies hold a connection
 _LAST_WORDS = 2  # seconds for cancelled requests to say so
 
 
+class _Connection(H11Protocol):
+    """A connection that is closed unless a whole request header arrives in the keep-alive time.
+
+    Uvicorn's own timer runs only between requests, and stops at the first byte.
+    """
+
+    _deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _close_if_idle(self) -> None:
+        if not self.cycle or self.cycle.response_complete:
+            self.transport.close()
+
+
 class Server:
     """It listens from its construction on, and answers 503 until `service.load` has returned."""
 
@@ -37,8 +65,9 @@ class Server:
             log_config=None,
             log_level="error",
             access_log=False,
+            http=_Connection,
             ws="none",
-            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_keep_alive=min(math.ceil(options.timeout), _KEEP_ALIVE),
             ssl_keyfile=options.ssl_key_file,
             ssl_certfile=options.ssl_cert_file,
         )
@@ -56,14 +85,15 @@ class Server:
         self._thread = threading.Thread(target=self._server.run, args=[sockets], daemon=True)
         self._thread.start()
 
-    def drain(self) -> None:
+    def drain(self, is_interrupted: Callable[[], bool]) -> None:
         """Take no more requests, and give those that have begun their time."""
-        self._server.should_exit = True
-        wait_in_slices(self._has_ended, self.service.options.drain_seconds)
 
-    def _has_ended(self, seconds: float) -> bool:
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+        def is_over(seconds: float) -> bool:
+            self._thread.join(seconds)
+            return not self._thread.is_alive() or is_interrupted()
+
+        self._server.should_exit = True
+        wait_in_slices(is_over, self.service.options.drain_seconds)
 
     def close(self) -> None:
         self._server.should_exit = True

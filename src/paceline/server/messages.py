@@ -1,17 +1,14 @@
 """Messages and tools in OpenAI's form, into which every protocol translates its own."""
 
+import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 logger = logging.getLogger(__name__)
 
-# A tool's picture stays in an agent's history, so refusing it would end the conversation.
-UNSEEN = "[The result has an image or a file here, which this model cannot see.]"
-NO_IMAGES = "an image needs a model with a projector (--mmproj), and a user or a tool to give it"
-NO_SOURCE = "an image needs base64 data or a URL"
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
 
 
@@ -28,17 +25,25 @@ def without_billing(messages: Sequence[Any]) -> Iterator[Any]:
         yield message
 
 
-def add_message(messages: list[dict[str, Any]], message: dict[str, Any]) -> None:
+def merge_assistant_turns(messages: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """Where a protocol has an assistant's turn in several items, they become one message."""
-    if not messages or not messages[-1]["role"] == message["role"] == "assistant":
-        messages.append(message)
-        return
-    last = messages[-1]
-    for key in ("content", "reasoning_content"):
-        if text := message.get(key):
-            last[key] = f"{last[key]}\n\n{text}" if last.get(key) else text
-    if calls := message.get("tool_calls"):
-        last.setdefault("tool_calls", []).extend(calls)
+    merged = []
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        merged += [_assistant_message(run)] if role == "assistant" else run
+    return merged
+
+
+def _assistant_message(pieces: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    contents = [piece["content"] for piece in pieces if piece["content"]]
+    parts = [part for each in contents for part in (each if isinstance(each, list) else [each])]
+    thoughts = [text for piece in pieces if (text := piece.get("reasoning_content"))]
+    optional = {
+        "reasoning_content": "\n\n".join(thoughts),
+        "tool_calls": [call for piece in pieces for call in piece.get("tool_calls", ())],
+    }
+    message = {"role": "assistant", "content": joined(parts, "\n\n")}
+    return message | {key: value for key, value in optional.items() if value}
 
 
 def image_part(source: str) -> dict[str, Any]:
@@ -46,19 +51,25 @@ def image_part(source: str) -> dict[str, Any]:
 
 
 def joined(parts: Sequence[str | dict[str, Any]], separator: str) -> str | list[Any]:
-    """A message's content, which is one text unless it has media."""
+    """A message's content, which is one text unless it has other parts."""
     runs: list[Any] = []
-    for part in parts:
-        if runs and isinstance(runs[-1], str) and isinstance(part, str):
-            runs[-1] += separator + part
-        else:
-            runs.append(part)
+    for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        run: list[Any] = list(group)
+        runs += [separator.join(run)] if is_text else run
     return runs if any(isinstance(run, dict) for run in runs) else "".join(runs)
 
 
-def function_tool(name: str, description: str, parameters: Any) -> dict[str, Any]:
+def function_tool(name: str, description: str, parameters: Any, strict: bool) -> dict[str, Any]:
     function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def response_format(flat: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Nest a format's `schema` and `strict` under `json_schema`, as a chat request has them."""
+    if flat and flat.get("type") == "json_schema" and "json_schema" not in flat:
+        nested = {key: value for key, value in flat.items() if key != "type"}
+        return {"type": "json_schema", "json_schema": nested}
+    return flat
 
 
 def call_message(call_id: str, name: str, arguments: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""OpenAI's chat and text completions."""
+"""OpenAI's chat completions, and what its text completions have in common with them."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,12 +9,11 @@ from pydantic import Field
 
 from paceline.engine.results import Chunk, Reply
 from paceline.server import limits, shapes
-from paceline.server.bodies import Body, GenerationBody
-from paceline.server.completion import PromptBody, PromptExchange
+from paceline.server.bodies import Array, Body, GenerationBody
 from paceline.server.errors import invalid
 from paceline.server.exchange import ChatExchange, Exchange
 from paceline.server.json_route import JsonRoute
-from paceline.server.service import Served, Service
+from paceline.server.tenant import Caller, Tenant
 from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
@@ -26,19 +25,17 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+class NamedFunction(Body):
+    name: str
+
+
 class ChatBody(GenerationBody):
-    messages: list[dict[str, Any]] = Field(max_length=limits.MESSAGES)
+    messages: Array[dict[str, Any]] = Field(max_length=limits.MESSAGES)
     stream_options: StreamOptions | None = None
     continue_final_message: bool | Literal["content"] | None = None
     reasoning_control: bool = False
-
-
-class TextBody(PromptBody):
-    stream_options: StreamOptions | None = None
-    logprobs: int | bool | None = None
-    echo: Literal[False] = False
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+    functions: Array[dict[str, Any]] = Field([])
+    function_call: Literal["auto", "none"] | NamedFunction | None = None
 
 
 class ControlBody(Body):
@@ -48,25 +45,25 @@ class ControlBody(Body):
 
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
-async def chat(body: ChatBody, service: Served) -> Response:
-    return _Chat(service, body)
+async def chat(body: ChatBody, tenant: Caller) -> Response:
+    return _Chat(tenant, body)
 
 
 @router.post("/v1/chat/completions/input_tokens")
 @router.post("/chat/completions/input_tokens")
-async def count_chat(body: ChatBody, service: Served) -> Json:
-    return {"input_tokens": await _Chat(service, body).counted()}
+async def count_chat(body: ChatBody, tenant: Caller) -> Json:
+    return {"input_tokens": await _Chat(tenant, body).counted()}
 
 
 @router.post("/apply-template")
-async def apply_template(body: ChatBody, service: Served) -> Json:
-    return {"prompt": await _Chat(service, body).rendered()}
+async def apply_template(body: ChatBody, tenant: Caller) -> Json:
+    return {"prompt": await _Chat(tenant, body).rendered()}
 
 
 @router.post("/v1/chat/completions/control")
 @router.post("/chat/completions/control")
-async def control(body: ControlBody, service: Served) -> Json:
-    jobs = [job for job in service.jobs if job.handle == body.id]
+async def control(body: ControlBody, tenant: Caller) -> Json:
+    jobs = [job for job in tenant.jobs if job.handle == body.id]
     constraints = [request.sampler.constraint for job in jobs for request in job.requests]
     budgets = [each.budget for each in constraints if each and each.budget]
     for budget in budgets:
@@ -77,21 +74,16 @@ async def control(body: ControlBody, service: Served) -> Json:
     return {"success": False, "message": reason}
 
 
-@router.post("/v1/completions")
-async def text(body: TextBody, service: Served) -> Response:
-    return _Text(service, body)
-
-
-class _Choices(Exchange):
-    """What the two have in common."""
+class Choices(Exchange):
+    """A reply in OpenAI's form, as a list of choices."""
 
     chunk_object: str
     whole_object: str
     stream_options: StreamOptions | None
 
     @abstractmethod
-    def content(self, reply: Reply) -> Json:
-        """What a whole choice says."""
+    def choice(self, index: int, reply: Reply) -> Json:
+        """A whole choice, but for its index."""
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -117,15 +109,7 @@ class _Choices(Exchange):
         return {"usage": usage, **shapes.statistics(replies[0])}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        choices = [
-            {
-                "index": index,
-                **self.content(reply),
-                "logprobs": self.logprobs(reply),
-                "finish_reason": reply.finish_reason,
-            }
-            for index, reply in enumerate(replies)
-        ]
+        choices = [{"index": i, **self.choice(i, reply)} for i, reply in enumerate(replies)]
         return self.envelope(self.whole_object, choices) | self.totals(replies)
 
     def last_events(self, replies: Sequence[Reply]) -> Iterator[Json | str]:
@@ -134,15 +118,17 @@ class _Choices(Exchange):
         yield "[DONE]"
 
 
-class _Chat(_Choices, ChatExchange):
+class _Chat(Choices, ChatExchange):
     id_prefix, chunk_object, whole_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, tenant: Tenant, body: ChatBody) -> None:
+        super().__init__(tenant, body)
         self._body = body
         self.stream_options, self.is_controlled = body.stream_options, body.reasoning_control
         self._greeted: set[int] = set()
         self._calls: dict[int, int] = {}
+        # A client that sends `functions`, the form before `tools`, reads one `function_call`.
+        self._has_legacy_calls = bool(body.functions) and not (body.model_extra or {}).get("tools")
 
     def messages(self) -> list[dict[str, Any]]:
         return self._body.messages
@@ -157,6 +143,20 @@ class _Chat(_Choices, ChatExchange):
             if fields.get("add_generation_prompt"):
                 raise invalid("continue_final_message", "it excludes add_generation_prompt")
             fields |= {"add_generation_prompt": True, "prefill_assistant": True}
+        return fields | self._function_fields(fields.get("tools"))
+
+    def _function_fields(self, tools: Any) -> Json:
+        """`functions` and `function_call`, as the options of tools."""
+        functions, choice = self._body.functions, self._body.function_call
+        fields: Json = {"parallel_tool_calls": False} if self._has_legacy_calls else {}
+        if functions:
+            if not isinstance(tools := tools or [], list):
+                raise invalid("tools", "it should be a list")
+            fields["tools"] = tools + [{"type": "function", "function": f} for f in functions]
+        if isinstance(choice, NamedFunction):
+            fields["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
+        elif choice:
+            fields["tool_choice"] = choice
         return fields
 
     def progress_events(self, index: int, extras: Json) -> Iterator[Json]:
@@ -171,7 +171,7 @@ class _Chat(_Choices, ChatExchange):
         if delta or logprobs:
             yield self.event(index, None, delta=delta, logprobs=logprobs) | self.telemetry(chunk)
         if reply := chunk.reply:
-            yield self.event(index, reply.finish_reason, delta={}) | shapes.statistics(reply)
+            yield self.event(index, self._finish_reason(reply), delta={}) | shapes.statistics(reply)
 
     def _greeting(self, index: int) -> Iterable[Json]:
         if index in self._greeted:
@@ -188,51 +188,17 @@ class _Chat(_Choices, ChatExchange):
             self._calls[index] = call.index
             piece |= {"id": call.id, "type": "function"}
             piece["function"]["name"] = call.name
+        if self._has_legacy_calls:
+            return {"function_call": piece["function"]}
         return {"tool_calls": [piece]}
 
-    def content(self, reply: Reply) -> Json:
-        return {"message": reply.message}
+    def choice(self, index: int, reply: Reply) -> Json:
+        message = reply.message
+        if self._has_legacy_calls and reply.tool_calls:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        logprobs, finish_reason = self.logprobs(reply), self._finish_reason(reply)
+        return {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}
 
-
-class _Text(_Choices, PromptExchange):
-    id_prefix, chunk_object, whole_object = "cmpl-", "text_completion", "text_completion"
-
-    def __init__(self, service: Service, body: TextBody) -> None:
-        super().__init__(service, body)
-        self._body = body
-        self.stream_options = body.stream_options
-
-    def fields(self) -> Mapping[str, Any]:
-        count = self._body.logprobs
-        wanted = {"logprobs": True, "top_logprobs": int(count or 0)}
-        return {
-            **({} if count is None or count is False else wanted),
-            **(self._body.model_extra or {}),
-        }
-
-    def logprobs(self, part: Chunk | Reply) -> Json | None:
-        """In llama-server's form, and beside it in the one that OpenAI has for this route."""
-        if not (own := super().logprobs(part)):
-            return None
-        entries = part.logprobs or []
-        return own | {
-            "tokens": [entry.token for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{t.token: t.logprob for t in entry.top_logprobs} for entry in entries],
-        }
-
-    def progress_events(self, index: int, extras: Json) -> Iterator[Json]:
-        yield self.event(index, None, text="", logprobs=None) | extras
-
-    def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
-        if not self._body.stream:
-            return
-        if chunk.text or chunk.logprobs:
-            event = self.event(index, None, text=chunk.text, logprobs=self.logprobs(chunk))
-            yield event | self.telemetry(chunk)
-        if reply := chunk.reply:
-            event = self.event(index, reply.finish_reason, text="", logprobs=None)
-            yield event | shapes.statistics(reply)
-
-    def content(self, reply: Reply) -> Json:
-        return {"text": reply.text}
+    def _finish_reason(self, reply: Reply) -> str:
+        has_called = self._has_legacy_calls and reply.finish_reason == "tool_calls"
+        return "function_call" if has_called else reply.finish_reason

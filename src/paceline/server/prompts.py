@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from paceline.api.runtime import Runtime
+from paceline.cancellation import raise_if_cancelled
 from paceline.errors import PromptError
 from paceline.media.medium import Medium, image_or_audio
 from paceline.media.sources import TEXT_ONLY, Sources
@@ -35,14 +36,14 @@ def tokenize(
         with runtime.vocabulary() as vocabulary:
             if all(type(part) is int for part in parts):
                 return vocabulary.check(parts)
-            runs = [
-                vocabulary.tokenize(
-                    part, add_special=add_special and not i, parse_special=parse_special
+            runs = []
+            for part in parts:
+                raise_if_cancelled()
+                switches = {"add_special": add_special and not runs, "parse_special": parse_special}
+                is_text = isinstance(part, str)
+                runs.append(
+                    vocabulary.tokenize(part, **switches) if is_text else vocabulary.check([part])
                 )
-                if isinstance(part, str)
-                else vocabulary.check([part])
-                for i, part in enumerate(parts)
-            ]
     except PromptError as error:
         raise invalid(field, str(error).rstrip(".")) from None
     return np.concatenate(runs)

@@ -1,19 +1,32 @@
 """OpenAI's Responses API."""
 
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
 
+from paceline.api.runtime import Runtime
 from paceline.chat.messages import arguments_object
 from paceline.engine.results import Chunk, Reply
+from paceline.server import shapes
 from paceline.server.blocks import Block, BlockExchange
 from paceline.server.errors import HttpError
 from paceline.server.json_route import JsonRoute
-from paceline.server.responses_input import ResponsesBody, chat_fields, chat_messages, flat_tools
-from paceline.server.service import Served, Service
-from paceline.server.wire import Json
+from paceline.server.responses_input import (
+    Item,
+    Origin,
+    ResponsesBody,
+    chat_fields,
+    chat_messages,
+    flat_tools,
+    input_items,
+    not_stored,
+)
+from paceline.server.tenant import Caller, Prepared, Tenant
+from paceline.server.wire import Json, JsonResponse
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -28,30 +41,73 @@ _ITEMS = {
 
 @router.post("/v1/responses")
 @router.post("/responses")
-async def responses(body: ResponsesBody, service: Served) -> Response:
-    return _Responses(service, body)
+async def responses(body: ResponsesBody, tenant: Caller, request: Request) -> Response:
+    return _Responses(tenant, body, request.scope.get("id_suffix", ""))
 
 
 @router.post("/v1/responses/input_tokens")
 @router.post("/responses/input_tokens")
-async def count_responses(body: ResponsesBody, service: Served) -> Json:
-    count = await _Responses(service, body).counted()
+async def count_responses(body: ResponsesBody, tenant: Caller) -> Json:
+    count = await _Responses(tenant, body).counted()
     return {"object": "response.input_tokens", "input_tokens": count}
+
+
+@router.get("/v1/responses/{response_id}")
+@router.get("/responses/{response_id}")
+async def retrieve(response_id: str, tenant: Caller, cache_salt: str | None = None) -> Response:
+    if (stored := tenant.responses.response(tenant.scope(cache_salt), response_id)) is None:
+        raise not_stored(404, "response_id", response_id)
+    return await tenant.run(lambda: JsonResponse(json.loads(stored)))
+
+
+@router.delete("/v1/responses/{response_id}")
+@router.delete("/responses/{response_id}")
+async def delete(response_id: str, tenant: Caller, cache_salt: str | None = None) -> Json:
+    if not tenant.responses.delete(tenant.scope(cache_salt), response_id):
+        raise not_stored(404, "response_id", response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
 
 
 class _Responses(BlockExchange):
     id_prefix = "resp_"
 
-    def __init__(self, service: Service, body: ResponsesBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, tenant: Tenant, body: ResponsesBody, id_suffix: str = "") -> None:
+        """With replicas, `id_suffix` ends every id and leads back to the one that stores it."""
+        super().__init__(tenant, body)
+        self.id += id_suffix
+        self._id_suffix = id_suffix
         self._body = body
-        self._tools = flat_tools(body)
+        self._scope = tenant.scope(body.cache_salt)
+        self._is_stored = body.store and self.service.options.responses_ram > 0
+        self._input: list[Item] = []
+        self._tools: dict[str, Origin] = {}
+        self._allows_parallel_calls = True
         self._sequence = itertools.count()
         self._items: list[Json] = []
         self._tokens = self._reasoning_tokens = 0
+        self._is_finished = False
+
+    def prepare(self, runtime: Runtime) -> Prepared:
+        self._input = input_items(self._body, self.tenant.responses, self._scope)
+        self._tools = flat_tools(self._body, self._input)
+        prompts, options = super().prepare(runtime)
+        self._allows_parallel_calls = options.parallel_tool_calls is not False
+        return prompts, options
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            # A client whose user stopped the reply refers to its items in the next turn.
+            if self._is_stored and not self._is_finished:
+                items = [self._item(block, "incomplete") for block in self.blocks]
+                self.tenant.responses.add_items(self._scope, items)
+
+    def block_id(self) -> str:
+        return super().block_id() + self._id_suffix
 
     def messages(self) -> list[dict[str, Any]]:
-        return chat_messages(self._body, self.sees_images)
+        return chat_messages(self._body.instructions, self._input)
 
     def fields(self) -> Mapping[str, Any]:
         return chat_fields(self._body, self._tools)
@@ -67,10 +123,16 @@ class _Responses(BlockExchange):
         yield from self.first_events(None)
         yield from self.progress_events(0, {})
 
-    def failure_events(self, error: HttpError) -> Iterator[Json]:
-        cause = {"code": "server_error", "message": str(error)}
+    def fails_in_stream(self, error: HttpError) -> bool:
+        """Codex recognizes a full context only in a `response.failed` event."""
+        return super().fails_in_stream(error) or (self._body.stream and error.is_context_overflow)
+
+    def failure_events(self, error: HttpError, body: Json) -> Iterator[Json]:
+        yield from self.first_events(None)
+        code = body["error"]["code"] if error.is_context_overflow else "server_error"
+        cause = {"code": code, "message": str(error)}
         response = self._response(None) | {"status": "failed", "error": cause}
-        yield self._event("failed", response=response) | error.body
+        yield self._event("failed", response=response) | body
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
         self._tokens += len(chunk.token_ids)
@@ -101,12 +163,17 @@ class _Responses(BlockExchange):
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def last_events(self, replies: Sequence[Reply]) -> Iterator[Json]:
-        (reply,) = replies
-        response = self._response(reply)
-        yield self._event(response["status"], response=response, timings=reply.stats.timings)
+        response = self.whole(replies)
+        yield self._event(response["status"], response=response, **shapes.statistics(replies[0]))
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        return self._response(replies[0]) | {"timings": replies[0].stats.timings}
+        """The finished response. It is stored before it is sent, so the next turn finds it."""
+        response = self._response(replies[0]) | shapes.statistics(replies[0])
+        self._is_finished = True
+        if self._is_stored:
+            items = [item.model_dump(exclude_unset=True) for item in self._input]
+            self.tenant.responses.add(self._scope, response, items)
+        return response
 
     def _event(self, name: str, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
@@ -156,7 +223,9 @@ class _Responses(BlockExchange):
             else None,
             "output": list(self._items),
             "usage": self._usage(reply) if reply else None,
-            "parallel_tool_calls": self.job.options.parallel_tool_calls is not False,
+            "parallel_tool_calls": self._allows_parallel_calls,
+            "previous_response_id": body.previous_response_id,
+            "store": self._is_stored,
             "tool_choice": "auto",
             "tools": [],
             **body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True),

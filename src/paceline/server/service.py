@@ -1,4 +1,4 @@
-"""The model behind the routes: whether it is loaded, and who is using it."""
+"""The model behind the routes: loading it, unloading it, and lending it to requests."""
 
 import asyncio
 import contextlib
@@ -9,31 +9,26 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from secrets import token_hex
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 from fastapi import Depends
 from fastapi import Request as HttpRequest
 
-from paceline.api.conversations import Conversations
-from paceline.api.embedder import Pending
 from paceline.api.info import ModelInfo
-from paceline.api.prompts import Messages, Prompt
 from paceline.api.runtime import Runtime
 from paceline.chat.dialect import Dialect
-from paceline.engine.request import Event, Request
-from paceline.engine.results import Reply
+from paceline.engine.request import Request
 from paceline.options import RequestOptions
 from paceline.options.server import ServerOptions
-from paceline.server.errors import HttpError, invalid
+from paceline.server.errors import HttpError
 from paceline.server.metrics import Ledger
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-
-_MANAGERS = 32
+_CHECK_INTERVAL = 1.0  # seconds between checks for a changed model file
+_RETRY_INTERVAL = 5.0  # seconds between attempts to load one that is unusable
+_POOL_THREADS = 32  # at most; a pool starts them as they are needed
 
 
 class Description(NamedTuple):
@@ -69,56 +64,65 @@ class Description(NamedTuple):
         return min(self.info.aliases, default=str(self.info.path))
 
 
-class Job:
-    """The engine's requests for one of a client's: one for each prompt and choice."""
+class SlotUse(NamedTuple):
+    """The latest request in a slot."""
 
+    number: int
+    scope: str
     options: RequestOptions
-
-    def __init__(self, number: int, size: int, handle: str | None) -> None:
-        self.number = number
-        self.handle = handle
-        """What the client may call it by."""
-        self.requests: list[Request] = []
-        self.unfinished = set(range(size))
-        # Without a bound, so that a reader who stalls holds up nobody. A reply has an end.
-        self.events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
 
 
 class Service:
-    """All but `load`, `cancel` and `close` belongs to the event loop."""
+    """What all API keys share. All but `load`, `cancel` and `close` belongs to the event loop."""
 
     def __init__(self, options: ServerOptions, load: Callable[[], Runtime]) -> None:
         self.options = options
         self.started = int(time.time())
         self.media_marker = os.environ.get("LLAMA_MEDIA_MARKER") or f"<__media_{token_hex()}__>"
-        self.jobs: set[Job] = set()
-        self.last_in_slot: dict[int, tuple[int, RequestOptions]] = {}
+        self.request_numbers = itertools.count()
+        self.last_in_slot: dict[int, SlotUse] = {}
         self.ledger = Ledger()
-        self.defaults: dict[str, Any] = {}
-        """Request options that clients have set for everybody."""
-        self._pending = 0
         self._load = load
         self._runtime: Runtime | None = None
         self._description: Description | None = None
+        self._outage: str | None = None
+        """Why the model, which should be loaded, is not."""
         self._changing = asyncio.Lock()
-        self._users = 0
+        self._users: set[asyncio.Timeout] = set()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_cancelled = False
         self._last_used = time.monotonic()
-        self._numbers = itertools.count()
-        self._managers = ThreadPoolExecutor(_MANAGERS)
+        self._pools: list[ThreadPoolExecutor] = []
 
     def load(self) -> None:
         runtime = self._load()
         self._last_used = time.monotonic()
         self._runtime, self._description = runtime, Description.of(runtime)
+        self._outage = None
 
     def cancel(self) -> None:
-        if runtime := self._runtime:
-            runtime.cancel_all()
+        """End every request with a 503, whether it is being prepared or generating."""
+
+        def expire() -> None:
+            for deadline in self._users:
+                if not deadline.expired():
+                    deadline.reschedule(0)
+
+        self._is_cancelled = True
+        if self._loop:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(expire)
 
     def close(self) -> None:
         if runtime := self._runtime:
             runtime.close()
-        self._managers.shutdown(wait=False)
+        for pool in self._pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def thread_pool(self) -> ThreadPoolExecutor:
+        """Make a pool that is shut down with the service."""
+        self._pools.append(pool := ThreadPoolExecutor(_POOL_THREADS))
+        return pool
 
     @property
     def description(self) -> Description:
@@ -130,6 +134,16 @@ class Service:
         if not self._description:
             raise HttpError(503, "Loading model")
 
+    def check_health(self) -> None:
+        self.check_loaded()
+        if self._outage or self._fault:
+            # /health needs no key, so the reason, which names a path, is left to the log.
+            raise HttpError(503, "The model has to be loaded again; the log says why.")
+
+    @property
+    def _fault(self) -> str | None:
+        return self._runtime.fault if self._runtime else None
+
     @property
     def is_sleeping(self) -> bool:
         return self._runtime is None
@@ -139,127 +153,77 @@ class Service:
         return self._runtime.running if self._runtime else []
 
     @property
+    def drafter_failures(self) -> Mapping[str, int]:
+        return self._runtime.metrics.drafter_failures if self._runtime else {}
+
+    @property
     def counts(self) -> Counter[str]:
         return self.ledger.counts(self._runtime.metrics if self._runtime else None)
 
-    async def call(self, work: Callable[[Runtime], Result]) -> Result:
-        """On a thread, since templates, tokenizers and grammars take their time."""
-        async with self._awake() as runtime:
-            return await asyncio.to_thread(work, runtime)
-
-    async def manage(self, work: Callable[[Conversations], Result]) -> Result:
-        """On threads of their own: these may wait for a whole reply, and requests must not."""
-        async with self._awake() as runtime:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._managers, work, runtime.conversations)
-
     @contextlib.asynccontextmanager
-    async def pending(
-        self, start: Callable[[Runtime], Pending[Result]]
-    ) -> AsyncIterator[Pending[Result]]:
-        """Embedding or ranking, which takes one place in the queue however many inputs it has."""
-        self.check_room(1, 1)
-        self._pending += 1
-        try:
-            async with self._awake() as runtime:
-                pending = await asyncio.to_thread(start, runtime)
-                try:
-                    yield pending
-                finally:
-                    pending.job.future.cancel()
-        finally:
-            self._pending -= 1
-
-    @contextlib.asynccontextmanager
-    async def job(
-        self,
-        prompts: Sequence[Prompt | Messages],
-        keywords: Mapping[str, Any],
-        choices: int,
-        handle: str | None,
-    ) -> AsyncIterator[Job]:
-        """Whatever is left of it at the end is cancelled."""
-        self.check_room(len(prompts), choices)
-        job = Job(next(self._numbers), len(prompts) * choices, handle)
-        loop = asyncio.get_running_loop()
-
-        def deliver(index: int, event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._receive, job, index, event)
-
-        def submit(runtime: Runtime) -> None:
-            job.options = options = runtime.options(keywords)
-            for index, (prompt, choice) in enumerate(itertools.product(prompts, range(choices))):
-                own = {"choice": options.choice + choice, "return_progress": True}
-                listener = partial(deliver, index)
-                job.requests.append(
-                    runtime.submit(prompt, options.model_copy(update=own), listener, streams=True)
-                )
-
-        self.jobs.add(job)
-        try:
-            async with self._awake() as runtime:
-                try:
-                    await asyncio.to_thread(submit, runtime)
-                    yield job
-                finally:
-                    for request in job.requests:
-                        runtime.cancel(request)
-        finally:
-            self.jobs.remove(job)
-            job.requests = []  # they refer to the job, and are too large to wait for the collector
-
-    def check_room(self, prompts: int, choices: int) -> None:
-        slots = self.description.info.parallel
-        capacity = slots + self.options.max_queue
-        if choices > slots:
-            raise invalid("n", f"it should be at most the number of slots, {slots}")
-        if prompts * choices > capacity:
-            raise invalid("prompt", f"it asks for more than {capacity} replies at once")
-        taken = self._pending + sum(len(job.unfinished) for job in self.jobs)
-        if prompts * choices + taken > capacity:
-            raise HttpError(503, "The queue is full; try again shortly.")
-
-    def _receive(self, job: Job, index: int, event: Event) -> None:
-        job.events.put_nowait((index, event))
-        if isinstance(event, Exception) or event.reply:
-            job.unfinished.discard(index)
-        if isinstance(event, Exception):
-            return
-        if event.timing and event.timing.slot is not None:
-            self.last_in_slot[event.timing.slot] = job.number, job.options
-        if event.reply:
-            self._record(job, event.reply)
-
-    def _record(self, job: Job, reply: Reply) -> None:
-        self.ledger.record(reply.stats)
-        logger.info("Request %d, %s: %s", job.number, reply.finish_reason, reply.stats)
-
-    @contextlib.asynccontextmanager
-    async def _awake(self) -> AsyncIterator[Runtime]:
+    async def runtime(self) -> AsyncIterator[Runtime]:
+        """Load the model if it sleeps, and keep it awake. `cancel` interrupts the block."""
         self.check_loaded()
-        self._users += 1
+        self._loop = asyncio.get_running_loop()
+        deadline = asyncio.timeout(None)
         try:
-            async with self._changing:
+            async with deadline:
+                if self._is_cancelled:
+                    raise shutting_down()
+                self._users.add(deadline)
+                if not self._runtime or self._fault:
+                    # A load cannot be stopped, so it has to outlive a client that leaves.
+                    await asyncio.shield(self._wake())
                 if not self._runtime:
-                    await asyncio.to_thread(self.load)
-            assert self._runtime
-            yield self._runtime
+                    raise HttpError(503, self._outage or "Loading model")
+                yield self._runtime
+        except TimeoutError:
+            if deadline.expired():
+                raise shutting_down() from None
+            raise
         finally:
-            self._users -= 1
+            self._users.discard(deadline)
             self._last_used = time.monotonic()
 
-    async def sleep_when_idle(self) -> None:
+    async def maintain(self) -> None:
+        """Reload the model when its file has changed, and unload it when it is idle."""
         patience = self.options.sleep_idle_seconds
-        while patience > 0:
-            await asyncio.sleep(min(patience / 4, 1))
-            is_idle = not self._users and time.monotonic() - self._last_used > patience
-            if is_idle and (runtime := self._runtime):
-                async with self._changing:
-                    self.ledger.retire(runtime.metrics)
-                    self._runtime = None
-                    await asyncio.to_thread(runtime.close)
-                logger.info("The model is unloaded until the next request.")
+        interval = min(patience / 4, _CHECK_INTERVAL) if patience > 0 else _CHECK_INTERVAL
+        while not self._is_cancelled:
+            if self._outage or self._fault:
+                await self._wake()
+            async with self._changing:
+                is_idle = not self._users and 0 < patience < time.monotonic() - self._last_used
+                if is_idle and self._runtime:
+                    await self._unload(self._runtime)
+                    logger.info("The model is unloaded until the next request.")
+            await asyncio.sleep(_RETRY_INTERVAL if self._outage else interval)
+
+    async def _wake(self) -> None:
+        """Load the model if it is unloaded or its file has changed. A failure becomes `_outage`."""
+        async with self._changing:
+            if self._runtime and (fault := self._fault):
+                self._report(fault)
+                await self._unload(self._runtime)
+            if not self._runtime:
+                try:
+                    await asyncio.to_thread(self.load)
+                except Exception as error:
+                    self._report(str(error))
+
+    def _report(self, outage: str) -> None:
+        if outage != self._outage:
+            logger.error("%s The server is loading the model again.", outage)
+        self._outage = outage
+
+    async def _unload(self, runtime: Runtime) -> None:
+        self.ledger.retire(runtime.metrics)
+        self._runtime = None
+        await asyncio.to_thread(runtime.close)
+
+
+def shutting_down() -> HttpError:
+    return HttpError(503, "The server is shutting down.")
 
 
 async def _service(request: HttpRequest) -> Service:

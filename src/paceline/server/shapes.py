@@ -40,7 +40,12 @@ def usage(replies: Sequence[Reply], choices: int) -> dict[str, Any]:
 
 def statistics(reply: Reply) -> dict[str, Any]:
     stats = reply.stats
-    own = {"seed": reply.seed, "exact": stats.exact, "inexact_reason": stats.inexact_reason}
+    own = {
+        "seed": reply.seed,
+        "exact": stats.exact,
+        "inexact_reason": stats.inexact_reason,
+        "unenforced": reply.unenforced,
+    }
     return {"timings": stats.timings, "paceline": own}
 
 

@@ -7,6 +7,7 @@ from paceline.server import shapes
 from paceline.server.errors import HttpError, switched_off
 from paceline.server.json_route import JsonRoute
 from paceline.server.service import Served, Service
+from paceline.server.tenant import Caller
 from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
@@ -17,7 +18,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.get("/health")
 @router.get("/v1/health")
 async def health(service: Served) -> Json:
-    service.check_loaded()
+    service.check_health()
     return {"status": "ok"}
 
 
@@ -39,7 +40,7 @@ async def props(service: Served) -> Json:
             "supports_typed_content": dialect.needs_typed_content,
             "supports_system_role": dialect.has_system,
             "supports_tools": dialect.lists_tools,
-            "supports_tool_calls": dialect.calls is not None,
+            "supports_tool_calls": dialect.writes_calls,
             "supports_parallel_tool_calls": dialect.has_parallel_calls,
         },
         "modalities": {
@@ -60,6 +61,7 @@ async def props(service: Served) -> Json:
             "exact": info.exact,
             "inexact_reason": info.inexact_reason,
             "drafters": info.drafters,
+            "drafter_failures": dict(service.drafter_failures),
             "rollback": info.rollback,
             "tool_format": dialect.calls.name if dialect.calls else "generic",
         },
@@ -113,9 +115,12 @@ def _model(service: Service) -> Json:
 
 
 @router.get("/slots")
-async def slots(service: Served, fail_on_no_slot: bool = False) -> list[Json]:
+async def slots(
+    service: Served, tenant: Caller, fail_on_no_slot: bool = False, cache_salt: str | None = None
+) -> list[Json]:
+    """Of a slot that another key or salt used last, it tells only whether it is busy."""
     _require(service.options.slots, "--slots")
-    model = service.description
+    model, scope = service.description, tenant.scope(cache_salt)
     running = {slot.sequence: request for request in service.running if (slot := request.slot)}
     if fail_on_no_slot and len(running) == model.info.parallel:
         raise HttpError(503, "No slot is free.")
@@ -127,9 +132,10 @@ async def slots(service: Served, fail_on_no_slot: bool = False) -> list[Json]:
             "speculative": bool(model.info.drafters),
             "is_processing": slot in running,
         }
-        if slot not in service.last_in_slot:
+        last, request = service.last_in_slot.get(slot), running.get(slot)
+        if not last or last.scope != scope or (request and request.scope != scope):
             return state
-        (task, options), request = service.last_in_slot[slot], running.get(slot)
+        options = last.options
         next_token = {
             "has_next_token": request is not None,
             "n_remain": request.remaining if request and options.max_tokens >= 0 else -1,
@@ -137,7 +143,7 @@ async def slots(service: Served, fail_on_no_slot: bool = False) -> list[Json]:
         }
         params = shapes.settings(options, model.end_tokens)
         del params["stop"], params["grammar"], params["logit_bias"]  # another client's words
-        return state | {"id_task": task, "params": params, "next_token": [next_token]}
+        return state | {"id_task": last.number, "params": params, "next_token": [next_token]}
 
     return list(map(describe, range(model.info.parallel)))
 
