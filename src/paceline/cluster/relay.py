@@ -7,6 +7,7 @@ conversations in the body, which is why there is a front.
 import asyncio
 import contextlib
 import logging
+import secrets
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -16,16 +17,18 @@ from ray.serve.exceptions import BackPressureError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paceline.api.kinds import open_runtime
-from paceline.cluster.affinity import conversation_of
+from paceline.cluster.affinity import NAME_LENGTH, conversation_of
+from paceline.cluster.loopback import listen_on_node_address
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
 from paceline.server import wire
+from paceline.server.access import Access
 from paceline.server.app import create_app
 from paceline.server.errors import HttpError
-from paceline.server.limits import BODY_BYTES
+from paceline.server.receiving import content_encoding, decompress, read_body
 from paceline.server.service import Service
 
 _SCOPE = (
@@ -47,6 +50,7 @@ class Replica:
     async def __init__(  # type: ignore[misc]  # Ray awaits it, on the loop of the requests
         self, load: LoadOptions, defaults: RequestOptions, options: ServerOptions, keys: list[str]
     ) -> None:
+        listen_on_node_address()
         log = logging.getLogger("paceline")
         log.handlers, log.propagate = logging.getLogger("ray.serve").handlers, False
         log.setLevel(logging.INFO)
@@ -55,7 +59,7 @@ class Replica:
         self._app = create_app(self._service, keys)
         self._header = b"x-paceline-replica", serve.get_replica_context().replica_tag.encode()
         await asyncio.to_thread(self._service.load)
-        self._sleeper = asyncio.create_task(self._service.sleep_when_idle())
+        self._maintenance = asyncio.create_task(self._service.maintain())
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The response's ASGI messages, as many at a time as are ready."""
@@ -89,30 +93,36 @@ class Replica:
 class Front:
     """Has no state: Ray's router hashes a conversation's name to the same replica in each."""
 
-    def __init__(self, replicas: DeploymentHandle[Any]) -> None:
+    def __init__(
+        self, replicas: DeploymentHandle[Any], options: ServerOptions, keys: list[str]
+    ) -> None:
+        listen_on_node_address()
         self._replicas = replicas
+        self._timeout = options.timeout
+        self._app = Access(self._route, options, keys)
 
     async def __call__(self, request: Request) -> Response:
-        body = bytearray()
-        async for part in request.stream():
-            body += part
-            if len(body) > BODY_BYTES:
-                break  # the replica refuses it
-        session = request.headers.get("x-session-id")
-        conversation = await asyncio.to_thread(conversation_of, bytes(body), session)
-        replicas = self._replicas.options(stream=True, session_id=conversation)
-        return _Relayed(replicas, bytes(body))
+        return _AppResponse(self._app)
 
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def name_conversation() -> str:
+            session = request.headers.get("x-session-id")
+            return conversation_of(decompress(body, encoding) if body else b"", session, path)
 
-class _Relayed(Response):
-    def __init__(self, replicas: DeploymentHandle[Any], body: bytes) -> None:
-        super().__init__()
-        self._replicas = replicas
-        self._request_body = body
+        request, path = Request(scope, receive), scope["path"]
+        try:
+            encoding = content_encoding(request)
+            body = await read_body(request, self._timeout)
+            name = await asyncio.to_thread(name_conversation)
+        except HttpError as error:
+            await error.response(path)(scope, receive, send)
+            return
+        name = name or secrets.token_hex(NAME_LENGTH // 2)
+        portable = {key: scope[key] for key in _SCOPE} | {"id_suffix": name}
+        answer = self._replicas.options(stream=True, session_id=name).answer.remote(portable, body)
+        await self._relay(answer, scope, receive, send)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        portable = {name: scope[name] for name in _SCOPE}
-        answer: Any = self._replicas.answer.remote(portable, self._request_body)
+    async def _relay(self, answer: Any, scope: Scope, receive: Receive, send: Send) -> None:
         headers = None
         try:
             async for messages in answer:
@@ -124,13 +134,24 @@ class _Relayed(Response):
             raise
         except BackPressureError:
             error = HttpError(503, "The queue is full; try again shortly.")
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
         except RayActorError:
             error = HttpError(503, "The replica that had this request has died; try again.")
             if headers is None:
-                await error.response()(scope, receive, send)
+                await error.response(scope["path"])(scope, receive, send)
             elif _EVENT_STREAM in headers:
-                event = wire.event({"type": "error"} | error.body, is_named=True)
+                event = wire.event({"type": "error"} | error.body(scope["path"]), is_named=True)
                 await send({"type": "http.response.body", "body": event})
             else:
                 raise
+
+
+class _AppResponse(Response):
+    """Hands a request to an ASGI app. Ray calls whatever response a deployment returns."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)

@@ -47,10 +47,14 @@ def build_app(keywords: Mapping[str, Any]) -> "Application":
 
     from ray import serve
 
+    from paceline.cluster.loopback import start_ray_on_loopback
     from paceline.cluster.relay import Front, Replica
 
+    keys = read_keys(options)
+    start_ray_on_loopback()
     # Beyond this, a request goes to the next replica; when all are full, it waits in a front.
-    capacity = load.slots + options.max_queue
+    # Each key has a queue of its own, so that one cannot fill them all.
+    capacity = (load.slots + options.max_queue) * max(len(keys), 1)
     takes_every_core = load.threads < 1 and not shape.replica_gpus
     replicas = serve.deployment(Replica).options(
         num_replicas=shape.replicas,
@@ -67,7 +71,7 @@ def build_app(keywords: Mapping[str, Any]) -> "Application":
         max_ongoing_requests=2 * capacity * shape.replicas + 1,  # the last one hears 503
         graceful_shutdown_timeout_s=options.drain_seconds,
     )
-    return fronts.bind(replicas.bind(load, defaults, options, read_keys(options)))
+    return fronts.bind(replicas.bind(load, defaults, options, keys), options, keys)
 
 
 def _sort_out(keywords: Mapping[str, Any]) -> dict[type[Options], dict[str, Any]]:
