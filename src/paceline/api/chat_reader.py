@@ -18,7 +18,7 @@ class ChatReader:
         self._streams = streams
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._calls: list[ToolCall] = []
+        self._calls: list[tuple[ToolCall, list[str]]] = []  # each with its arguments' pieces
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Exception):
@@ -46,13 +46,19 @@ class ChatReader:
                 case "call":
                     index, call_id = len(self._calls), f"call_{secrets.token_hex(12)}"
                     call = ToolCall(index=index, id=call_id, name=part.text, arguments="")
-                    self._calls.append(call)
+                    self._calls.append((call, []))
                     yield replace(blank, tool_call=call)
                 case "arguments":
-                    call = self._calls[-1]
-                    self._calls[-1] = replace(call, arguments=call.arguments + part.text)
+                    call, pieces = self._calls[-1]
+                    pieces.append(part.text)
                     yield replace(blank, tool_call=replace(call, arguments=part.text))
-            blank = replace(blank, token_ids=[], drafters=[], logprobs=chunk.logprobs and [])
+            blank = replace(
+                blank,
+                token_ids=[],
+                drafters=[],
+                logprobs=chunk.logprobs and [],
+                prompt_logprobs=None,
+            )
 
     def _whole(self, reply: Reply) -> Reply:
         has_called = self._calls and reply.stats.stop_reason == "eos"
@@ -60,6 +66,6 @@ class ChatReader:
             reply,
             text="".join(self._text),
             reasoning="".join(self._reasoning) or None,
-            tool_calls=tuple(self._calls),
+            tool_calls=tuple(replace(call, arguments="".join(text)) for call, text in self._calls),
             finish_reason="tool_calls" if has_called else reply.finish_reason,
         )

@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +18,27 @@ from paceline.options.media import MediaOptions
 logger = logging.getLogger(__name__)
 
 SHOWN_MARKER = "<__media__>"
+MEDIUM_NAMES = {"image": "an image", "audio": "audio"}
 
 
 class Attachment(NamedTuple):
-    """A medium that a message holds or names. Nothing has been read yet."""
+    """A medium that a message holds or names."""
 
     kind: type[Medium]
     source: Any
     where: str
+
+
+class Attached(NamedTuple):
+    medium: Medium
+    where: str
+    is_required: bool
+    """Whether the request fails if the model cannot read it. Otherwise a note takes its place."""
+
+
+def omission_note(what: str) -> str:
+    """What the model is told in the place of something that it cannot read."""
+    return f"[{what.capitalize()} is left out here, because this model cannot read it.]"
 
 
 class Attachments:
@@ -33,31 +46,29 @@ class Attachments:
 
     def __init__(self, options: MediaOptions | None) -> None:
         """Without options, the model has no projector."""
-        self._options = options
+        self._sources = Sources(options) if options else None
         self._key = secrets.token_hex(16)
-        self._attached: list[Attachment] = []
+        self._attached: list[Attached] = []
 
-    def marker(self, attachment: Attachment) -> str:
-        if self._options is None:
-            kind = "an image" if attachment.kind.kind == "image" else "audio"
-            raise PromptError(f"{attachment.where} is {kind}, but {TEXT_ONLY}.")
-        self._attached.append(attachment)
+    def marker(self, attachment: Attachment, *, is_required: bool) -> str:
+        """Read a medium's bytes, and return the text that stands for it."""
+        if not self._sources:
+            what = MEDIUM_NAMES[attachment.kind.kind]
+            raise PromptError(f"{attachment.where} is {what}, but {TEXT_ONLY}.")
+        medium = _opened(attachment, self._sources)
+        self._attached.append(Attached(medium, attachment.where, is_required))
         return f"{self._key}x{len(self._attached) - 1}x"
 
     def texts(self, rendered: str) -> list[str]:
         """What lies before, between and after the markers."""
         return self._split(rendered)[::2]
 
-    def media(self, rendered: str) -> list[Medium]:
+    def media(self, rendered: str) -> list[Attached]:
         """One for each marker, in whatever order and however often the template wrote it."""
-        if not (self._options and self._attached):
-            return []
         numbers = [int(number) for number in self._split(rendered)[1::2]]
         if dropped := set(range(len(self._attached))).difference(numbers):
             logger.warning("The chat template leaves out %s.", self._attached[min(dropped)].where)
-        sources = Sources(self._options)
-        media = {n: _opened(self._attached[n], sources) for n in sorted(set(numbers))}
-        return [media[number] for number in numbers]
+        return [self._attached[number] for number in numbers]
 
     def _split(self, rendered: str) -> list[str]:
         if not self._attached:
@@ -70,16 +81,31 @@ class Attachments:
 
 
 def interleaved(
-    runs: Sequence[Tokens], media: Sequence[Medium], vocabulary: Vocabulary
-) -> list[Tokens | Medium]:
-    """A medium between each two runs, and around it all the BOS and EOS that the model asks for."""
+    runs: Sequence[Tokens],
+    media: Sequence[Attached],
+    vocabulary: Vocabulary,
+    check: Callable[[Medium], object] | None,
+) -> Iterator[Tokens | Medium]:
+    """A medium between each two runs, and around it all the BOS and EOS that the model asks for.
+
+    `check` decodes a medium, so it runs only when that one is taken.
+    """
     gap = np.array([-1], np.int32)
     whole = vocabulary.with_special(np.concatenate([t for run in runs for t in (gap, run)][1:]))
     first, *later = np.split(whole, np.flatnonzero(whole < 0))
-    parts: list[Tokens | Medium] = [first]
-    for medium, run in zip(media, later, strict=True):
-        parts += [medium, run[1:]]
-    return [part for part in parts if isinstance(part, Medium) or len(part)]
+    if len(first):
+        yield first
+    for (medium, where, is_required), run in zip(media, later, strict=True):
+        try:
+            if check and not is_required:
+                check(medium)
+        except PromptError as error:
+            logger.info("A note takes the place of %s. %s", where, error)
+            yield vocabulary.tokenize(omission_note(MEDIUM_NAMES[medium.kind]), add_special=False)
+        else:
+            yield medium
+        if len(run) > 1:
+            yield run[1:]
 
 
 def _opened(attachment: Attachment, sources: Sources) -> Medium:

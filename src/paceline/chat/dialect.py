@@ -1,19 +1,27 @@
 """What a chat template can write down, found by trying it."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from paceline.chat.formats import CALL_FORMATS, THINKING, CallFormat, Thinking
+import regex
+
+from paceline.chat.arguments.plain import JsonArguments
+from paceline.chat.efforts import known_efforts
+from paceline.chat.formats import CALL_FORMATS, CallFormat
 from paceline.chat.messages import Message
 from paceline.chat.parser import Expectation, ReplyParser
+from paceline.chat.scanner import loosely
 from paceline.chat.schemas import Schema
 from paceline.chat.template import ChatTemplate
+from paceline.chat.thinking import THINKING, Thinking
 from paceline.errors import PacelineError
 
 _QUESTION = {"role": "user", "content": "probe-question"}
+_FOLLOW_UP = {"role": "user", "content": "probe-follow-up"}
 _ANSWER = {"role": "assistant", "content": "probe-answer"}
+_ADDITION = {"role": "assistant", "content": "probe-addition"}
 _RULE = {"role": "system", "content": "probe-rule"}
 _PARAMETERS = {
     "type": "object",
@@ -23,78 +31,192 @@ _PARAMETERS = {
     },
     "required": ["a"],
 }
-_FUNCTION = {"name": "probe_tool", "description": "probe-purpose", "parameters": _PARAMETERS}
-_TOOLS = [{"type": "function", "function": _FUNCTION}]
-_ARGUMENTS = {"a": "x y", "b": [1]}
+_CHOICE = {
+    **_PARAMETERS,
+    "properties": {"a": {"type": "integer", "description": "A.", "enum": [1, 2], "default": 1}},
+}
+_ARGUMENTS = {"a": "probe value", "b": [1]}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 
 
 @dataclass(frozen=True)
 class Dialect:
+    thinking: Thinking | None
+    efforts: tuple[str, ...]
+    """The levels of reasoning effort that it knows."""
+    reasoning_key: str
+    """Where it looks for an assistant's reasoning."""
+    needs_reasoning: bool
+    """Whether it refuses an assistant's message without that key."""
+
+    calls: CallFormat | None
+    """The format that its model was trained on. None if there is none, or none that we read."""
+    lists_tools: bool
+    """Whether it shows the model its tools, without asking for calls that we cannot read."""
+    writes_calls: bool
+    writes_results: bool
+    has_parallel_calls: bool
+    needs_short_ids: bool
+    needs_text_arguments: bool
+    """Whether it takes a call's arguments only as JSON text."""
+    needs_text_defaults: bool
+    """Whether it fails on a tool with a choice whose default is not a string."""
+    needs_typed_content: bool
+    """Whether it reads a message's content only as a list of parts."""
+
+    # What it refuses or drops, of the orders in which messages may come.
     has_system: bool
     has_late_system: bool
     """Whether a system message may follow others, and stays in its place."""
     alternates: bool
-    """Whether it refuses two messages of the user in a row."""
+    """Whether two messages in a row may not have the same role."""
+    starts_with_user: bool
+    needs_paired_calls: bool
+    """Whether each call must be followed by its result, and each result must follow its call."""
     needs_answer_to_results: bool
-    """Whether it refuses a message of the user straight after a tool's."""
-    thinking: Thinking | None
-    calls: CallFormat | None
-    """None unless it writes calls in a format that we read, and writes their results."""
-    lists_tools: bool
-    has_parallel_calls: bool
-    needs_short_ids: bool
-    needs_typed_content: bool
-    """Whether it reads a message's content only as a list of parts."""
+    """Whether the user may not speak straight after a tool."""
+    needs_content: bool
+
+    @property
+    def strictest(self) -> "Dialect":
+        """The same, but taking only the order of messages that every template takes."""
+        return replace(
+            self,
+            has_late_system=False,
+            alternates=True,
+            starts_with_user=True,
+            needs_paired_calls=True,
+            needs_content=True,
+        )
 
     @classmethod
     def of(cls, template: ChatTemplate) -> "Dialect":
-        def render(*messages: Message, **variables: Any) -> str:
-            try:
-                return template.render(messages, add_generation_prompt=False, **variables)
-            except PacelineError:
-                return ""
-
-        def exchange(*ids: str) -> str:
-            text = render(_QUESTION, *_exchange(ids), tools=_TOOLS)
-            return text.rpartition("probe-question")[2] if "probe-result" in text else ""
-
-        single = exchange("call00001")
-        calls = next((each for each in CALL_FORMATS if _count_calls(each, single) == 1), None)
-        late = render(_QUESTION, _ANSWER, _RULE, _QUESTION)
+        probe = _Probe(template)
+        listing = probe.render(_QUESTION, add_generation_prompt=True)
+        signs = f"{template.source}\0{listing}"
+        lists_tools = "probe-purpose" in listing
+        calls, writes_calls = _call_format(probe, signs, lists_tools)
+        if not calls and (writes_calls or not lists_tools):
+            lists_tools = writes_calls = False
+            probe.tools = []
+        call, result = probe.exchange("call00001")
+        writes_results = bool(calls or lists_tools) and probe.keeps(_QUESTION, call, result)
+        call_first = probe.render(call, result, _QUESTION) if writes_calls else ""
+        drops_first_call = bool(call_first) and "probe value" not in call_first
+        unpaired = [(call, _FOLLOW_UP), (call, _ANSWER), (result,), (_ANSWER, result)]
+        two_calls = probe.render(_QUESTION, *probe.exchange("call00001", "call00002"))
+        empty = [{"role": role, "content": ""} for role in ("user", "assistant")]
         return cls(
-            has_system="probe-rule" in render(_RULE, _QUESTION),
-            has_late_system="probe-rule" in late.partition("probe-answer")[2],
-            alternates=not render(_QUESTION, _QUESTION),
-            needs_answer_to_results=(
-                bool(calls) and not render(_QUESTION, *_exchange(["call00001"]), _QUESTION)
-            ),
-            thinking=next((way for sign, way in THINKING.items() if sign in template.source), None),
+            thinking=next((way for sign, way in THINKING.items() if sign in signs), None),
+            efforts=known_efforts(template),
+            reasoning_key=probe.reasoning_key(),
+            needs_reasoning=probe.needs_reasoning,
             calls=calls,
-            lists_tools="probe-purpose" in render(_QUESTION, tools=_TOOLS),
-            has_parallel_calls=(
-                not calls or _count_calls(calls, exchange("call00001", "call00002")) == 2
+            lists_tools=lists_tools,
+            writes_calls=writes_calls,
+            writes_results=writes_results,
+            has_parallel_calls=not (calls and writes_calls) or _count_calls(calls, two_calls) == 2,
+            needs_short_ids=(
+                writes_calls and not probe.render(_QUESTION, *probe.exchange("call_of_any_length"))
             ),
-            needs_short_ids=bool(calls) and not exchange("call_of_another_length"),
+            needs_text_arguments=probe.has_text_arguments,
+            needs_text_defaults=lists_tools and not _Probe(template, _CHOICE).render(_QUESTION),
             needs_typed_content=bool(template.typed_roles),
+            has_system=probe.keeps(_RULE, _QUESTION),
+            has_late_system=probe.keeps(_QUESTION, _ANSWER, _RULE, _FOLLOW_UP),
+            alternates=not (
+                probe.keeps(_QUESTION, _FOLLOW_UP) and probe.keeps(_QUESTION, _ANSWER, _ADDITION)
+            ),
+            starts_with_user=not probe.keeps(_ANSWER, _QUESTION) or drops_first_call,
+            needs_paired_calls=(
+                writes_results and not all(probe.keeps(_QUESTION, *each) for each in unpaired)
+            ),
+            needs_answer_to_results=(
+                writes_results and not probe.keeps(_QUESTION, call, result, _FOLLOW_UP)
+            ),
+            needs_content=not probe.keeps(*empty, _QUESTION),
         )
 
 
-def _exchange(ids: Sequence[str]) -> list[Message]:
-    function = {"name": "probe_tool", "arguments": _ARGUMENTS}
-    calls = [{"id": each, "type": "function", "function": function} for each in ids]
-    result = {"role": "tool", "name": "probe_tool", "content": "probe-result"}
-    return [
-        {"role": "assistant", "content": "", "tool_calls": calls},
-        *({**result, "tool_call_id": each} for each in ids),
-    ]
+def knows_role(template: ChatTemplate, role: str) -> bool:
+    """Whether the template writes a message of this role."""
+    return _Probe(template).keeps(_QUESTION, {"role": role, "content": "probe-other"})
+
+
+class _Probe:
+    """Renders small conversations. One that the template refuses gives an empty text."""
+
+    def __init__(self, template: ChatTemplate, parameters: Mapping[str, Any] = _PARAMETERS) -> None:
+        self._template = template
+        function = {"name": "probe_tool", "description": "probe-purpose", "parameters": parameters}
+        self.tools = [{"type": "function", "function": function}]
+        self.has_text_arguments = self.needs_reasoning = False
+        self.needs_reasoning = not self.render(_QUESTION, _ANSWER)
+
+    def render(self, *messages: Message, add_generation_prompt: bool = False) -> str:
+        extra = {"reasoning_content": ""} if self.needs_reasoning else {}
+        try:
+            return self._template.render(
+                [{**extra, **each} if each["role"] == "assistant" else each for each in messages],
+                add_generation_prompt=add_generation_prompt,
+                **{"tools": self.tools} if self.tools else {},
+            )
+        except PacelineError:
+            return ""
+
+    def keeps(self, *messages: Message) -> bool:
+        """Whether it writes the contents of all, in their order."""
+        text = self.render(*messages)
+        places = [text.find(each["content"]) for each in messages if each["content"]]
+        return -1 not in places and places == sorted(places)
+
+    def exchange(self, *ids: str) -> list[Message]:
+        """A message with a call for each id, and their results."""
+        arguments = json.dumps(_ARGUMENTS) if self.has_text_arguments else _ARGUMENTS
+        function = {"name": "probe_tool", "arguments": arguments}
+        calls = [{"id": each, "type": "function", "function": function} for each in ids]
+        result = {"role": "tool", "name": "probe_tool", "content": "probe-result"}
+        return [
+            {"role": "assistant", "content": "", "tool_calls": calls},
+            *({**result, "tool_call_id": each} for each in ids),
+        ]
+
+    def reasoning_key(self) -> str:
+        call, result = self.exchange("call00001")
+        for key in _REASONING_KEYS:
+            if "probe-thought" in self.render(_QUESTION, {**call, key: "probe-thought"}, result):
+                return key
+        return _REASONING_KEYS[0]
+
+
+def _call_format(probe: _Probe, signs: str, lists_tools: bool) -> tuple[CallFormat | None, bool]:
+    """The format of the template's calls, and whether it writes any, in whatever format."""
+    signed = [each for each in CALL_FORMATS if each.sign and _occurs(each.sign, signs)]
+    writes_calls = False
+    for probe.has_text_arguments in (False, True):
+        text = probe.render(_QUESTION, *probe.exchange("call00001"))
+        writes_calls |= "probe value" in text
+        for calls in (*signed, *CALL_FORMATS):
+            # We can describe tools that the template drops only where their calls are JSON.
+            is_usable = lists_tools or isinstance(calls.arguments, JsonArguments)
+            if is_usable and _count_calls(calls, text) == 1:
+                return calls, True
+    probe.has_text_arguments = False
+    return (signed[0] if signed and lists_tools and not writes_calls else None), writes_calls
+
+
+def _occurs(notation: str, text: str) -> bool:
+    return regex.search(loosely(notation), text) is not None
 
 
 def _count_calls(calls: CallFormat, text: str) -> int:
+    text = text.rpartition("probe-question")[2]
+    if not any(_occurs(spelling.trigger, text) for spelling in calls.spellings):
+        return 0
     tools = {"probe_tool": Schema(_PARAMETERS, _PARAMETERS)}
-    parts = ReplyParser(Expectation(calls=calls, tools=tools)).feed(text)
+    parser = ReplyParser(Expectation(calls=calls._replace(variants=()), tools=tools))
+    written: Sequence[str] = [part.text for part in parser.feed(text) if part.kind == "arguments"]
     try:
-        return sum(
-            json.loads(each.text) == _ARGUMENTS for each in parts if each.kind == "arguments"
-        )
+        return sum(json.loads(each) == _ARGUMENTS for each in written)
     except ValueError:
         return 0

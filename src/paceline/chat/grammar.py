@@ -1,5 +1,9 @@
 """The grammar of a whole reply: its thinking, and then its answer or its calls."""
 
+from collections.abc import Sequence
+
+import regex
+
 from paceline.chat.formats import Spelling
 from paceline.chat.lark import ANY, Rules
 from paceline.chat.parser import Expectation
@@ -8,41 +12,47 @@ from paceline.sampling.grammars import Grammar
 
 
 def reply_grammar(
-    expected: Expectation, answer: Grammar | None, *, must_call: bool, is_parallel: bool
+    expected: Expectation, answer: Grammar | None, *, is_parallel: bool
 ) -> Grammar | None:
-    """`answer` is what the request asks of the text. Without it or `must_call`, text is free until
-    a call opens."""
+    """`answer` is what the request asks of the text. Without it or a forced call, text is free
+    until a call opens. Nothing follows the calls."""
     thinking = expected.thinking
     if not expected.calls and not (answer and thinking):
         return answer
     builder = _Builder(expected, is_parallel)
     rules = builder.rules
-    is_free = not answer and not must_call
+    is_free = not answer and not expected.must_call
+    inner = None if expected.must_call else answer
 
-    def body(unless: str = "") -> str:
+    def body(*, is_first: bool, unless: str = "") -> str:
         if is_free:
             return builder.text_and_calls(unless)
         choices = [builder.calls_only()] if expected.calls else []
-        if not must_call:
-            prefix = rules.lexeme(loosely(thinking.answer)) if thinking and thinking.answer else ""
-            choices.append(f"{prefix} @inner")
+        if inner and thinking and thinking.answer:
+            choices.append(f"{rules.lexeme(SPACE + loosely(thinking.answer))} @inner")
+        elif inner:
+            # White space that only a call could follow would decide for the model.
+            choices.append(f"{builder.space}? @inner" if choices or not is_first else "@inner")
         return rules.either(choices)
 
     if not thinking:
-        start = body()
+        start = body(is_first=True)
     else:
-        opening = "" if expected.is_thinking else SPACE * is_free + escape(thinking.opening)
+        opening = "" if expected.is_thinking else escape(thinking.opening)
+        if opening and (expected.calls or thinking.has_channels):
+            opening = SPACE + opening
         thought = rules.shortest(opening + ANY + escape(thinking.closing))
-        start = f"{thought} {body()}" if is_free else f"{thought} {builder.space}? {body()}"
+        start = f"{thought} {body(is_first=False)}"
         if is_free:
             start += f" | {rules.lexeme(opening + ANY)}"
         for spelling in expected.interruptions:
             start += f" | {builder.calls_after(opening + ANY, spelling)}"
         if opening:
-            start += f" | {body(unless=opening + ANY)}"
-    uses_answer = answer is not None and not must_call
-    origin = answer.origin if answer and uses_answer else "tools"
-    return Grammar(origin, rules.text(start), answer if uses_answer else None)
+            start += f" | {body(is_first=True, unless=opening + ANY)}"
+    for spelling in expected.calls.first_spellings if expected.calls else ():
+        start += f" | {builder.calls_after('', spelling)}"
+    origin = inner.origin if inner else "tools"
+    return Grammar(origin, rules.text(start), inner, unenforced=tuple(rules.unenforced))
 
 
 class _Builder:
@@ -51,6 +61,7 @@ class _Builder:
         self.space = rules.lexeme(SOME_SPACE)
         self._is_parallel = is_parallel
         self._spellings = expected.calls.spellings if expected.calls else ()
+        self._variants = expected.calls.variants if expected.calls else ()
         self._arguments = {
             escape(name): expected.calls.arguments.rule(rules, schema)
             for name, schema in expected.tools.items()
@@ -58,36 +69,38 @@ class _Builder:
         }
 
     def calls_only(self) -> str:
-        calls = self.rules.either(
-            [self._calls(each, SPACE + loosely(each.trigger)) for each in self._spellings]
-        )
-        return f"{calls}{'+' * self._is_parallel} {self.space}?"
-
-    def calls_after(self, before: str, spelling: Spelling) -> str:
-        trigger = self.rules.shortest(before + loosely(spelling.trigger))
-        rest = f"({self.calls_only()} | {self.space}?)" if self._is_parallel else f"{self.space}?"
-        return f"{trigger} {self._calls(spelling, '')} {rest}"
+        return f"{self._next_calls(self._spellings)} {self._rest(self._spellings)}"
 
     def text_and_calls(self, unless: str) -> str:
-        """`unless` is what the first stretch of text may not be."""
-        rules = self.rules
-        after = f"{self._after_text('')}* {rules.lexeme(ANY)}"
-        rest = after if self._is_parallel else f"{self.space}?"
-        return rules.either(
-            [rules.lexeme(ANY, unless=unless), f"{self._after_text(unless)} {rest}"]
-        )
+        """`unless` is what the text may not be."""
+        calls = [self.calls_after(ANY, each, unless) for each in self._spellings + self._variants]
+        return self.rules.either([self.rules.lexeme(ANY, unless=unless), *calls])
 
-    def _after_text(self, unless: str) -> str:
-        rules, choices = self.rules, []
-        for spelling in self._spellings:
-            if spelling.trigger:
-                trigger = rules.shortest(ANY + loosely(spelling.trigger), unless=unless)
-                choices.append(f"{trigger} {self._calls(spelling, '')}")
-                continue
-            for name, arguments in self._arguments.items():
-                head = rules.shortest(ANY + loosely(spelling.head.rstrip(), name), unless=unless)
-                choices.append(f"{head} {self.space}? {arguments} {self._marker(spelling.tail)}")
-        return rules.either(choices)
+    def calls_after(self, before: str, spelling: Spelling, unless: str = "") -> str:
+        """Calls that begin at the first trigger after the pattern `before`."""
+        rules = self.rules
+        if spelling.trigger:
+            # What may be left out of a trigger's start is covered by the text before it.
+            pattern = before + loosely(regex.sub("^(«.*?»)+", "", spelling.trigger))
+            first = f"{rules.shortest(pattern, unless=unless)} {self._calls(spelling, '')}"
+        else:
+            heads = [
+                f"{rules.shortest(before + loosely(spelling.head.rstrip(), name), unless=unless)} "
+                f"{self.space}? {arguments}"
+                for name, arguments in self._arguments.items()
+            ]
+            first = f"{rules.either(heads)} {self._marker(spelling.tail)}"
+        later = self._spellings + tuple(each for each in self._variants if each == spelling)
+        return f"{first} {self._rest(later)}"
+
+    def _rest(self, spellings: Sequence[Spelling]) -> str:
+        more = f"{self._next_calls(spellings)}* " if self._is_parallel else ""
+        return f"{more}{self.space}?"
+
+    def _next_calls(self, spellings: Sequence[Spelling]) -> str:
+        return self.rules.either(
+            [self._calls(each, SPACE + loosely(each.trigger)) for each in spellings]
+        )
 
     def _calls(self, spelling: Spelling, before: str) -> str:
         """One call, or a section of them."""

@@ -1,142 +1,226 @@
-"""Fitting a conversation to what its template can write down."""
+"""Fitting a conversation to what its template can write down.
+
+The template writes whatever it can. What it would refuse or drop is rewritten here.
+"""
 
 import hashlib
-import json
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import groupby, takewhile, zip_longest
 from typing import Any
 
 from paceline.chat.dialect import Dialect
 from paceline.chat.formats import HERMES, CallFormat
 from paceline.chat.messages import Message
-from paceline.chat.scanner import plainly
 from paceline.errors import PromptError
-from paceline.sampling.grammars import map_schemas
+
+_NO_RESULT = "[This call has no result.]"
+_FIRST_WORDS = "Begin."  # for a template that needs the user to speak first
+_NO_WORDS = "\n"  # for a template that refuses an empty message
+
+
+def ready_for_reply(messages: Sequence[Message]) -> list[Message]:
+    """The conversation with an end that a reply can follow or continue.
+
+    Final calls get a note as their result, and final messages of the assistant become one.
+    """
+    final = list(takewhile(_is_plain_reply, reversed(messages)))
+    if final:
+        return [*messages[: -len(final)], _joined(final[::-1])]
+    return [*messages, *map(_missing_result, messages[-1].get("tool_calls", ()))]
+
+
+def _is_plain_reply(turn: Message) -> bool:
+    return turn["role"] == "assistant" and "tool_calls" not in turn
 
 
 def fitted(messages: Sequence[Message], dialect: Dialect, instructions: str) -> list[Message]:
-    """`instructions` join the system message."""
-    turns = list(_with_usable_calls(messages, dialect))
-    if not dialect.has_parallel_calls:
-        turns = list(_with_single_calls(turns))
-    leading = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-    rules = [*(turn["content"] for turn in turns[:leading]), instructions]
-    if leading or instructions:
-        first = turns[0] if leading else {"role": "system"}
-        turns[:leading] = [{**first, "content": "\n\n".join(filter(None, rules))}]
-
-    result: list[Message] = []
-    was_recast = False
-    for turn in turns:
-        has_place = dialect.has_late_system if result else dialect.has_system
-        recast = _as_user_text(turn, dialect, has_place)
-        turn = recast or turn
-        before = result[-1]["role"] if result and turn["role"] == "user" else None
-        if before == "user" and (recast or was_recast or dialect.alternates):
-            turn = {**turn, "content": f"{result.pop()['content']}\n\n{turn['content']}"}
-        elif before == "tool" and dialect.needs_answer_to_results:
-            result.append({"role": "assistant", "content": "\n"})  # an empty one is refused too
-        result.append(turn)
-        was_recast = recast is not None
-    return result
-
-
-def fitted_tools(definitions: list[dict[str, Any]], dialect: Dialect) -> list[dict[str, Any]]:
-    def with_text_default(schema: dict[str, Any]) -> dict[str, Any]:
-        if {"enum", "oneOf"} & schema.keys() and not isinstance(schema.get("default", ""), str):
-            schema["default"] = json.dumps(schema["default"])
-        return schema
-
-    if not dialect.calls or not dialect.calls.needs_text_defaults:
-        return definitions
-    functions = [each["function"] for each in definitions]
-    return [
-        {
-            "type": "function",
-            "function": f | {"parameters": map_schemas(f["parameters"], with_text_default)},
-        }
-        for f in functions
+    """The conversation as the template takes it. `instructions` join the system message."""
+    turns = list(messages)
+    if dialect.alternates or dialect.needs_paired_calls:
+        turns = _with_joined_replies(turns)
+    turns = [
+        turn
+        for exchange in _exchanges(turns)
+        for turn in _paired(exchange, dialect, ends_transcript=exchange[0] is turns[-1])
     ]
+    turns = _in_order(_with_system(turns, instructions), dialect)
+    if dialect.needs_content:
+        turns[:-1] = map(_with_content, turns[:-1])
+        turns[-1] = turns[-1] if turns[-1]["role"] == "assistant" else _with_content(turns[-1])
+    return [_in_dialect(turn, dialect) for turn in turns]
 
 
-def tool_instructions(definitions: Sequence[Mapping[str, Any]], calls: CallFormat) -> str:
-    """For a template that would not show the model its tools."""
-    listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in definitions)
-    example = _written(calls, "FUNCTION_NAME", '{"PARAMETER": VALUE}')
-    return (
-        f"You may call these functions:\n<tools>\n{listed}\n</tools>\n\n"
-        f"To call one, write its name and its arguments like this:\n{example}\n\n"
-        "You will be given its result. Once you have what you need, answer the user in plain words."
-    )
+# Calls and their results
 
 
-def _written(calls: CallFormat, name: str, arguments: str) -> str:
-    spelling = calls.spellings[0]
-    head = plainly(spelling.trigger + spelling.head, name)
-    return head + arguments + plainly(spelling.tail + spelling.closing)
+def _with_joined_replies(turns: Sequence[Message]) -> list[Message]:
+    """Join the assistant's messages in a row. Its last words stay apart from its calls."""
+    joined: list[Message] = []
+    for role, group in groupby(turns, lambda turn: turn["role"]):
+        run = list(group)
+        if role != "assistant":
+            joined += run
+        elif (
+            run[-1] is turns[-1] and _is_plain_reply(run[-1]) and not all(map(_is_plain_reply, run))
+        ):
+            joined += [_joined(run[:-1]), run[-1]]
+        else:
+            joined.append(_joined(run))
+    return joined
 
 
-def _as_user_text(turn: Message, dialect: Dialect, has_place: bool) -> Message | None:
-    if turn["role"] == "system" and not has_place:
-        return {"role": "user", "content": turn["content"]}
-    if turn["role"] == "tool" and not dialect.calls:
-        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
-    return None
+def _exchanges(turns: Sequence[Message]) -> list[list[Message]]:
+    """Split the conversation before each message of the assistant."""
+    exchanges: list[list[Message]] = []
+    for turn in turns:
+        if turn["role"] == "assistant" or not exchanges:
+            exchanges.append([])
+        exchanges[-1].append(turn)
+    return exchanges
 
 
-def _with_usable_calls(messages: Sequence[Message], dialect: Dialect) -> Iterator[Message]:
-    names: dict[str, str] = {}
-    for message in messages:
-        turn = dict(message)
-        if turn["role"] == "tool":
-            given_id = str(turn.get("tool_call_id") or "")
-            turn["tool_call_id"] = _usable_id(given_id, dialect)
-            turn["name"] = turn.get("name") or names.get(given_id, "")
-        calls = turn.pop("tool_calls", None) or []
-        names |= {call["id"]: call["function"]["name"] for call in calls}
-        if calls and dialect.calls:
-            turn["tool_calls"] = [{**call, "id": _usable_id(call["id"], dialect)} for call in calls]
-        elif calls:
-            turn["content"] = "\n".join(filter(None, [turn["content"], *map(_as_text, calls)]))
-        # Harmony's template has its own name for reasoning, and refuses it beside other text.
-        is_harmony = dialect.thinking and dialect.thinking.has_channels
-        if is_harmony and calls and turn.get("reasoning_content") and not turn["content"]:
-            turn["thinking"] = turn["reasoning_content"]
-        yield turn
+def _paired(
+    exchange: Sequence[Message], dialect: Dialect, *, ends_transcript: bool
+) -> Iterator[Message]:
+    """An exchange with each call followed by its result, if the template needs that."""
+    first = exchange[0]
+    calls = first.get("tool_calls", ())
+    if not dialect.needs_paired_calls and (dialect.has_parallel_calls or len(calls) < 2):
+        yield from exchange
+        return
+    unanswered = {call["id"] for call in calls}
+    results, others = {}, []
+    for turn in exchange[1:] if calls else exchange:
+        if turn["role"] == "tool" and turn["tool_call_id"] in unanswered:
+            unanswered.remove(turn["tool_call_id"])
+            results[turn["tool_call_id"]] = turn
+        else:
+            others.append(_as_user_text(turn) if turn["role"] == "tool" else turn)
+    answered = () if ends_transcript else calls
+    ordered = [results.get(call["id"]) or _missing_result(call) for call in answered]
+    if calls and dialect.has_parallel_calls:
+        yield from (first, *ordered)
+    else:
+        for call, result in zip_longest(calls, ordered):
+            yield {**first, "tool_calls": [call]}
+            yield from [result] if result else []
+            first = {"role": "assistant", "content": ""}
+    yield from others
 
 
-def _with_single_calls(turns: Sequence[Message]) -> Iterator[Message]:
-    """Each call in a message of its own, followed by its result."""
-    rest = deque(turns)
-    while rest:
-        turn = rest.popleft()
-        if len(calls := turn.get("tool_calls", ())) < 2:
-            yield turn
-            continue
-        results = []
-        while rest and rest[0]["role"] == "tool":
-            results.append(rest.popleft())
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(result["tool_call_id"], len(calls)))
-        for call, result in zip_longest(calls, results):
-            if call:
-                yield {**turn, "tool_calls": [call]}
-                turn = {"role": "assistant", "content": ""}
-            if result:
-                yield result
+def _missing_result(call: Mapping[str, Any]) -> Message:
+    name = call["function"]["name"]
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": _NO_RESULT}
 
 
-def _as_text(call: Mapping[str, Any]) -> str:
+# The order of roles
+
+
+def _with_system(turns: list[Message], instructions: str) -> list[Message]:
+    """The leading system messages and the instructions, as one message."""
+    leading = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    added = [{"role": "system", "content": instructions}] if instructions else []
+    rules = [*turns[:leading], *added]
+    return [_joined(rules), *turns[leading:]] if rules else turns
+
+
+def _in_order(turns: Sequence[Message], dialect: Dialect) -> list[Message]:
+    """Only roles that the template writes, in an order that it takes."""
+    runs: list[list[Message]] = []
+    was_recast = False
+    for given in turns:
+        is_written = {
+            "system": dialect.has_late_system if runs else dialect.has_system,
+            "tool": dialect.writes_results,
+        }.get(given["role"], True)
+        turn = given if is_written else _as_user_text(given)
+        role, before = turn["role"], runs[-1][0]["role"] if runs else None
+        is_recast = not is_written
+        if role == before == "user" and (is_recast or was_recast or dialect.alternates):
+            runs[-1].append(turn)
+        else:
+            if before == "tool" and role == "user" and dialect.needs_answer_to_results:
+                runs.append([{"role": "assistant", "content": _NO_WORDS}])
+            runs.append([turn])
+        was_recast = is_recast
+    ordered = list(map(_joined, runs))
+    first = 1 if ordered[0]["role"] == "system" else 0
+    if dialect.starts_with_user and [turn["role"] for turn in ordered[first:][:1]] != ["user"]:
+        ordered.insert(first, {"role": "user", "content": _FIRST_WORDS})
+    return ordered
+
+
+def _as_user_text(turn: Message) -> Message:
+    text = turn["content"]
+    is_result = turn["role"] == "tool"
+    return {
+        "role": "user",
+        "content": f"<tool_response>\n{text}\n</tool_response>" if is_result else text,
+    }
+
+
+def _joined(turns: Sequence[Message]) -> Message:
+    """One message with the texts, the reasoning and the calls of all."""
+    if len(turns) == 1:
+        return turns[0]
+    joined = dict(turns[0])
+    for key in ("content", "reasoning_content"):
+        if texts := [turn[key] for turn in turns if turn.get(key)]:
+            joined[key] = "\n\n".join(texts)
+    if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
+        joined["tool_calls"] = calls
+    return joined
+
+
+# Single messages
+
+
+def _with_content(turn: Message) -> Message:
+    return turn if turn["content"] or "tool_calls" in turn else {**turn, "content": _NO_WORDS}
+
+
+def _in_dialect(message: Message, dialect: Dialect) -> Message:
+    """A message with its ids, its calls and its reasoning in the form that the template reads."""
+    turn = dict(message)
+    if turn["role"] == "tool":
+        turn["tool_call_id"] = _usable_id(turn["tool_call_id"], dialect)
+    if turn["role"] != "assistant":
+        return turn
+    calls = turn.pop("tool_calls", ())
+    if calls and dialect.writes_calls:
+        turn["tool_calls"] = [_usable_call(call, dialect) for call in calls]
+    elif calls:
+        turn["content"] = "\n".join(filter(None, [turn["content"], _as_text(calls, dialect)]))
+    reasoning = turn.get("reasoning_content") or ""
+    # Harmony's template refuses reasoning beside other text.
+    is_refused = dialect.thinking and dialect.thinking.has_channels and calls and turn["content"]
+    if (reasoning and not is_refused) or dialect.needs_reasoning:
+        turn[dialect.reasoning_key] = reasoning
+    return turn
+
+
+def _usable_call(call: Mapping[str, Any], dialect: Dialect) -> dict[str, Any]:
+    function = call["function"]
+    if dialect.needs_text_arguments:
+        function = {**function, "arguments": _written(HERMES, function)}
+    return {**call, "id": _usable_id(call["id"], dialect), "function": function}
+
+
+def _as_text(calls: Sequence[Mapping[str, Any]], dialect: Dialect) -> str:
+    way = dialect.calls or HERMES
+    functions = [call["function"] for call in calls]
+    return way.written([(function["name"], _written(way, function)) for function in functions])
+
+
+def _written(way: CallFormat, function: Mapping[str, Any]) -> str:
     try:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return way.write_arguments(function["arguments"])
     except (TypeError, ValueError) as error:
         raise PromptError(f"A tool call's arguments are not JSON: {error}.") from None
-    return _written(HERMES, call["function"]["name"], arguments)
 
 
 def _usable_id(given: str, dialect: Dialect) -> str:
     """Mistral's templates take only ids of nine characters."""
     if dialect.needs_short_ids and len(given) != 9:
-        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
     return given

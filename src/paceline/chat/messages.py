@@ -1,28 +1,38 @@
-"""Check a conversation, and put it in the one form that templates are written for."""
+"""Check a conversation, and put it in the one form that templates are written for.
+
+This is the one place that tolerates what clients send. A client sends its whole history with every
+request, so refusing anything in it would end the session.
+"""
 
 import json
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
-from paceline.chat.attachments import Attachment, Attachments
+from paceline.cancellation import raise_if_cancelled
+from paceline.chat.attachments import Attachments
+from paceline.chat.content import reasoning_of, text_of
+from paceline.chat.strings import valid_unicode
 from paceline.errors import PromptError
-from paceline.media.formats import NO_VIDEO
-from paceline.media.medium import Audio, Image, Medium
+from paceline.media.medium import Medium
 from paceline.options.base import is_too_deep
 
 Message: TypeAlias = Mapping[str, Any]
 """A `role` and its `content`, as in OpenAI's chat API. Other keys go to the chat template."""
 
+ROLES = ("system", "user", "assistant", "tool")
+
+_ROLES_BY_NAME = {role: role for role in ROLES} | {"developer": "system", "function": "tool"}
+_REASONING_KEYS = ("reasoning", "thinking")  # vLLM's and Ollama's names for reasoning_content
 _DEEPEST_ARGUMENTS = 100  # leaves room for the message around them
-VIDEO_PARTS = ("input_video", "video_url", "video")
-_MEDIA_PARTS: dict[str, tuple[type[Medium], str]] = {
-    "image_url": (Image, "url"),
-    "input_audio": (Audio, "data"),
-}
 
 
 def checked_messages(messages: object, attachments: Attachments | None = None) -> list[Message]:
-    """Copies of the messages, each with one string as its content. Media become markers in it."""
+    """Copies of the messages, each with one string as its content. Media become markers in it.
+
+    A part that the model cannot read becomes a note, unless the user has just sent it and can be
+    told. Without `attachments`, as in training data, it is always an error.
+    """
     if not _is_list(messages):
         raise PromptError(
             "A conversation must be a list of messages such as "
@@ -30,105 +40,117 @@ def checked_messages(messages: object, attachments: Attachments | None = None) -
         )
     if not messages:
         raise PromptError("A conversation needs at least one message.")
-    attachments = attachments or Attachments(None)
-    return [_checked(each, f"messages[{i}]", attachments) for i, each in enumerate(messages)]
+    roles = [_role(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    # OpenAI's results hold only text, so agents send a tool's images in a user's message after it.
+    newest = len(roles) - 1 if roles[-1] == "user" and roles[-2:-1] != ["tool"] else None
+    is_strict, attachments = attachments is None, attachments or Attachments(None)
+    checked = [
+        _checked(message, role, f"messages[{i}]", attachments, is_strict or i == newest)
+        for i, (message, role) in enumerate(zip(messages, roles, strict=True))
+    ]
+    _link_results(checked)
+    return list(checked)
 
 
-def _checked(message: object, where: str, attachments: Attachments) -> Message:
+def _role(message: object, where: str) -> str:
     if not isinstance(message, Mapping):
         raise PromptError(f"{where} must be a dict with a role and content, not {_kind(message)}.")
-    role, content = message.get("role"), message.get("content")
-    if not isinstance(role, str) or not role:
+    if not isinstance(role := message.get("role"), str) or not role:
         raise PromptError(f'{where} needs a role such as "system", "user" or "assistant".')
-    if content is None:
-        may_be_null = "content" in message and role in ("assistant", "tool")
-        if not (may_be_null or message.get("tool_calls") or message.get("reasoning_content")):
-            raise PromptError(f"{where} needs content, since it has no tool_calls.")
-        content = ""  # Many templates fail on None, or print it.
-    elif isinstance(content, Medium):
-        content = _joined([content], f"{where}.content", attachments)
-    elif _is_list(content):
-        content = _joined(content, f"{where}.content", attachments)
-    elif not isinstance(content, str):
-        raise PromptError(
-            f"{where}.content must be a string or a list of parts, not {_kind(content)}."
-        )
-    checked = {**message, "role": "system" if role == "developer" else role, "content": content}
-    if not isinstance(message.get("reasoning_content") or "", str):
+    return _ROLES_BY_NAME.get(role.strip().lower(), role)
+
+
+def _checked(
+    message: Any, role: str, where: str, attachments: Attachments, is_required: bool
+) -> dict[str, Any]:
+    raise_if_cancelled()
+    parts = _parts(message, role, where)
+    content = text_of(parts, f"{where}.content", attachments, is_required=is_required)
+    checked = {**message, "role": role, "content": content}
+    if not isinstance(reasoning := message.get("reasoning_content") or "", str):
         raise PromptError(f"{where}.reasoning_content must be a string.")
-    if calls := message.get("tool_calls"):
+    others = [message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)]
+    if reasoning := reasoning or reasoning_of(parts) or next(filter(None, others), ""):
+        checked["reasoning_content"] = reasoning
+    calls, older_call = checked.pop("tool_calls", None), checked.pop("function_call", None)
+    if calls := calls or ([{"function": older_call}] if older_call else None):
         if not _is_list(calls):
             raise PromptError(f"{where}.tool_calls must be a list, not {_kind(calls)}.")
+        if role != "assistant":
+            raise PromptError(f"{where} has tool_calls, so its role must be assistant.")
         checked["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
     if is_too_deep(checked):
         raise PromptError(f"{where} is nested too deeply.")
-    return checked
+    return dict(valid_unicode(checked))
 
 
-def _call(call: object, where: str) -> dict[str, Any]:
+def _parts(message: Message, role: str, where: str) -> Sequence[object]:
+    content = message.get("content")
+    if _is_list(content):
+        return content
+    if isinstance(content, str | Medium):
+        return [content]
+    if content is None and role in ("assistant", "tool"):
+        return [refusal] if isinstance(refusal := message.get("refusal"), str) else []
+    if content is None:
+        raise PromptError(f"{where} needs content.")
+    if role == "tool" and isinstance(content, Mapping | int | float) and not is_too_deep(content):
+        return [json.dumps(content, ensure_ascii=False, default=str, skipkeys=True)]
+    raise PromptError(f"{where}.content must be a string or a list of parts, not {_kind(content)}.")
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str(name)} as function} if isinstance(call, Mapping):
-            usable = {"name": name, "arguments": arguments_object(function.get("arguments"))}
-            return {"id": str(call.get("id") or ""), "type": "function", "function": usable}
-    raise PromptError(
-        f'{where} must have the form {{"function": {{"name": ..., "arguments": ...}}}}.'
-    )
+        case {"function": {"name": str(name)} as function}:
+            arguments = arguments_object(function.get("arguments"))
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            arguments = {"input": text}
+        case _:
+            raise PromptError(
+                f'{where} must have the form {{"function": {{"name": ..., "arguments": ...}}}}.'
+            )
+    function = {"name": name, "arguments": arguments}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
 
 
 def arguments_object(arguments: object) -> Mapping[str, Any]:
-    """Templates want an object. A call that was cut short must not end its conversation, so
-    what is no object is kept as the value of one."""
+    """A call's arguments as a JSON object, which is what templates want.
+
+    A call that was cut short must not end its conversation, so anything else is kept as the value
+    of an object.
+    """
     try:
         value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {}
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        json.dumps(value, allow_nan=False)
     except (ValueError, TypeError, RecursionError):
-        value = arguments
+        value = None
     if isinstance(value, Mapping) and not is_too_deep(value, _DEEPEST_ARGUMENTS):
-        return value
+        return dict(valid_unicode(value))
     return {"arguments": arguments}
 
 
-def _joined(parts: Sequence[object], where: str, attachments: Attachments) -> str:
-    """As in llama-server, a newline parts two texts, and nothing parts a medium from either."""
-    pieces: list[str] = []
-    follows_text = False
-    for index, given in enumerate(parts):
-        part = _part(given, f"{where}[{index}]")
-        if isinstance(part, Attachment):
-            pieces.append(attachments.marker(part))
-        elif part or pieces:
-            pieces.append("\n" * follows_text + part)
-        follows_text = isinstance(part, str) and bool(pieces)
-    return "".join(pieces)
+def _link_results(messages: Sequence[dict[str, Any]]) -> None:
+    """Give each call an id, and each result the id and the name of its call.
 
-
-def _part(part: object, where: str) -> str | Attachment:
-    match part:
-        case Medium():
-            return Attachment(type(part), part, where)
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "tool_reference", "name": str(name)}:
-            return name  # every tool is shown from the start, deferred or not
-        case {"type": str(name), **fields} if name in _MEDIA_PARTS:
-            kind, key = _MEDIA_PARTS[name]
-            if isinstance(source := fields.get(name), Mapping):
-                source = source.get(key, source.get("url"))
-            if source is None or isinstance(source, int | float | list | dict):
-                form = {"type": name, name: {key: "..."}}
-                raise PromptError(f"{where} must have the form {json.dumps(form)}.")
-            return Attachment(kind, source, where)
-        case {"type": str(name)} if name in VIDEO_PARTS:
-            raise PromptError(f"{where} has the type {name!r}, but {NO_VIDEO}.")
-        case {"type": str(name)} if name != "text":
-            raise PromptError(
-                f"{where} has the type {name[:40]!r}, but only 'text', 'image_url' and "
-                "'input_audio' are read."
-            )
-    raise PromptError(
-        f'{where} must have the form {{"type": "text", "text": "Hello"}}, or be a string, an '
-        "Image or an Audio."
-    )
+    A result without the id of a call that is waiting answers the first that is.
+    """
+    names: dict[str, str] = {}
+    waiting: OrderedDict[str, None] = OrderedDict()
+    before = None
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant" != before:
+            waiting.clear()
+        before = message["role"]
+        for number, call in enumerate(message.get("tool_calls", ())):
+            if not call["id"] or call["id"] in waiting:
+                call["id"] = f"call_{index}_{number}"
+            names[call["id"]], waiting[call["id"]] = call["function"]["name"], None
+        if message["role"] == "tool":
+            given = str(message.get("tool_call_id") or "")
+            call_id = given if given in waiting else next(iter(waiting), given)
+            waiting.pop(call_id, None)
+            message["tool_call_id"] = call_id
+            message["name"] = str(message.get("name") or names.get(call_id, "tool"))
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[object]]:

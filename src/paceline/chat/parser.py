@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 import regex
 
 from paceline.chat.arguments.base import Reader
-from paceline.chat.formats import CallFormat, Spelling, Thinking
+from paceline.chat.formats import CallFormat, Spelling
 from paceline.chat.scanner import NAME, SPACE, Rule, Scanner, escape, loosely
 from paceline.chat.schemas import Schema
+from paceline.chat.thinking import Thinking
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
@@ -30,6 +31,9 @@ class Expectation(NamedTuple):
     noise: tuple[str, ...] = ()
     calls: CallFormat | None = None
     tools: Mapping[str, Schema] = {}
+    must_call: bool = False
+    later_thinking: Thinking | None = None
+    """For a model that may think again after it has begun its answer."""
 
     @property
     def interruptions(self) -> tuple[Spelling, ...]:
@@ -44,48 +48,62 @@ class ReplyParser(Scanner):
         super().__init__()
         self._expected = expected
         self._thinking_as = thinking_as
-        self._parts: list[Part] = []
-        self._space = ""  # held, since it is dropped if a marker follows
+        self._parts: list[tuple[Kind, list[str]]] = []
+        self._space: list[str] = []  # held, since it is dropped if a marker follows
         self._drops_space = False
         self._has_called = self._has_text = False
         self._line_start, self._is_in_fence = "", False
-        if not (thinking := expected.thinking):
-            self._await_text()
-        elif expected.is_thinking:
-            self._think(thinking, thinking.opening)
+        if expected.thinking and expected.is_thinking:
+            self._think(expected.thinking, expected.thinking.opening)
         else:
-            opening = Rule(SPACE + escape(thinking.opening), lambda m: self._think(thinking, m[0]))
-            self._expect([opening], self._fall_back)
+            self._expect(self._first_rules(), self._fall_back)
 
     def feed(self, text: str) -> list[Part]:
         self._scan(text)
         parts, self._parts = self._parts, []
-        return parts
+        return [Part(kind, "".join(pieces)) for kind, pieces in parts]
 
     def finish(self) -> list[Part]:
+        if self._holds_part_of_call():
+            self._held, self._space = "", []
         self._flush()
         if self._otherwise == self._say and not self._has_called and not self._drops_space:
-            self._emit("text", self._space)
+            self._emit("text", "".join(self._space))
         return self.feed("")
 
+    def _first_rules(self) -> list[Rule]:
+        """The markers that count only at the start of a reply."""
+        rules = []
+        if thinking := self._expected.thinking:
+            rules.append(self._opening(SPACE + escape(thinking.opening), thinking))
+            rules.append(Rule(SPACE + escape(thinking.closing), self._end_thinking))
+        if (calls := self._expected.calls) and calls.prompted:
+            rules += [self._head("", each) for each in calls.first_spellings]
+            noise = [loosely(marker.removeprefix(calls.prompted)) for marker in calls.noise]
+            rules += [Rule(marker, lambda _: self._await_text()) for marker in noise]
+        return rules
+
     def _emit(self, kind: Kind, text: str) -> None:
-        recent = [part.kind for part in self._parts[-2:]]
+        recent = [kind for kind, _ in self._parts[-2:]]
         # Where thinking is reported twice, its two kinds take turns by the character.
         takes_turns = len(self._thinking_as) > 1 and set(recent) == {"text", "reasoning"}
         place = -2 if takes_turns and recent[0] == kind else -1
         if recent and recent[place] == kind != "call":
-            self._parts[place] = Part(kind, self._parts[place].text + text)
+            self._parts[place][1].append(text)
         elif text:
-            self._parts.append(Part(kind, text))
+            self._parts.append((kind, [text]))
 
     def _emit_trimmed(self, kind: Kind, character: str, *, holds_space: bool) -> None:
         if character.isspace() and (holds_space or self._drops_space):
-            self._space += character
+            self._space.append(character)
             return
-        self._emit(kind, character if self._drops_space else self._space + character)
-        self._space, self._drops_space = "", False
+        self._emit(kind, character if self._drops_space else "".join(self._space) + character)
+        self._space, self._drops_space = [], False
 
     # Thinking
+
+    def _opening(self, pattern: str, thinking: Thinking) -> Rule:
+        return Rule(pattern, lambda match: self._think(thinking, match[0]))
 
     def _think(self, thinking: Thinking, opening: str) -> None:
         self._drops_space = True
@@ -100,7 +118,7 @@ class ReplyParser(Scanner):
 
     def _end_thinking(self, closing: regex.Match[str]) -> None:
         self._keep_thinking(closing[0])
-        self._space, self._drops_space = "", "text" not in self._thinking_as
+        self._space, self._drops_space = [], "text" not in self._thinking_as
         self._await_text()
 
     def _keep_thinking(self, text: str) -> None:
@@ -110,11 +128,12 @@ class ReplyParser(Scanner):
     # Text
 
     def _await_text(self) -> None:
-        rules = [Rule(loosely(marker), lambda _: None) for marker in self._expected.noise]
-        if (thinking := self._expected.thinking) and thinking.has_channels:
-            rules.append(Rule(escape(thinking.opening), lambda m: self._think(thinking, m[0])))
-        for spelling in self._expected.calls.spellings if self._expected.calls else ():
-            rules.append(self._head(spelling.trigger, spelling))
+        calls, noise = self._expected.calls, self._expected.noise
+        rules = [self._head(each.trigger, each) for each in calls.all_spellings] if calls else []
+        if thinking := self._expected.later_thinking:
+            rules += [self._opening(loosely(each), thinking) for each in thinking.later_openings]
+        for marker in noise + calls.noise if calls else noise:
+            rules.append(Rule(loosely(marker), lambda _: None))
         self._expect(rules, self._say)
 
     def _fall_back(self, character: str) -> None:
@@ -165,7 +184,18 @@ class ReplyParser(Scanner):
     def _leave_call(self, character: str) -> None:
         self._fall_back(character)
 
-    def _flush(self) -> None:
-        if self._otherwise == self._leave_call:
-            self._held = ""  # the start of a call's last marker
-        super()._flush()
+    def _holds_part_of_call(self) -> bool:
+        """Whether the reply was cut short in one of a call's markers."""
+        if not (calls := self._expected.calls):
+            return False
+        is_forced = self._expected.must_call and self._otherwise != self._reason
+        if is_forced or self._otherwise == self._leave_call:
+            return True
+        return any(map(self._holds_opening, calls.all_spellings))
+
+    def _holds_opening(self, spelling: Spelling) -> bool:
+        if spelling.trigger:
+            return regex.match(loosely(spelling.trigger), self._held) is not None
+        before_name = loosely(spelling.head.partition("{name}")[0])
+        match = regex.match(f"{before_name}({NAME})", self._held)
+        return bool(match and any(name.startswith(match[1]) for name in self._expected.tools))

@@ -6,12 +6,14 @@ A template comes with a downloaded file, so it runs in a sandbox and cannot chan
 import json
 from collections.abc import Iterator
 from datetime import datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from paceline.cancellation import raise_if_cancelled
 
 
 class RefusalError(Exception):
@@ -19,12 +21,24 @@ class RefusalError(Exception):
 
 
 def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
     return environment.from_string(source)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Ends with its request. Any loop over the messages looks something up, so it polls there."""
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        raise_if_cancelled()
+        return super().getitem(obj, argument)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        raise_if_cancelled()
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

@@ -11,7 +11,7 @@ SPACE = r"[ \t\r\n]{0,8}"
 SOME_SPACE = r"[ \t\r\n]{1,8}"
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 
-_NOTATION = {"«": "(?:", "»": ")?", "␣": SOME_SPACE, "{id}": "[A-Za-z0-9_-]{1,40}"}
+_NOTATION = {"«": "(?:", "»": ")?", "␣": SOME_SPACE, "{id}": "[A-Za-z0-9_.-]{1,64}"}
 
 
 def escape(text: str) -> str:
@@ -28,9 +28,10 @@ def loosely(notation: str, name: str = "") -> str:
     return "".join(SPACE if part.isspace() else known.get(part, escape(part)) for part in parts)
 
 
-def plainly(notation: str, name: str = "") -> str:
+def plainly(notation: str, name: str = "", call_id: str = "") -> str:
     """The usual way to write a marker."""
-    return regex.sub("«.*?»", "", notation, flags=regex.DOTALL).replace("{name}", name)
+    required = regex.sub("«.*?»", "", notation, flags=regex.DOTALL)
+    return required.replace("␣", "\n").replace("{id}", call_id).replace("{name}", name)
 
 
 @lru_cache(maxsize=1024)  # a tool's keys may be part of a pattern
@@ -46,7 +47,8 @@ class Rule(NamedTuple):
 
 class Scanner:
     """Takes one character at a time, so it cannot matter how the text was cut into chunks. It
-    holds characters back for as long as they may yet become a marker."""
+    holds characters back for as long as they may yet become a marker. Of two rules that
+    could match at one place, the earlier wins."""
 
     def __init__(self) -> None:
         self._unread: deque[str] = deque()
@@ -64,18 +66,16 @@ class Scanner:
             self._held += self._unread.popleft()
             self._judge()
 
-    def _judge(self) -> None:
-        may_match = False
+    def _judge(self, *, may_grow: bool = True) -> None:
         for rule in self._rules:
-            match = _compiled(rule.pattern).match(self._held, partial=True)
+            match = _compiled(rule.pattern).match(self._held, partial=may_grow)
             if match and match.partial:
-                may_match = True
-            elif match and rule.accepts(match):
+                return
+            if match and rule.accepts(match):
                 self._take(match.end())
                 rule.act(match)
                 return
-        if not may_match:
-            self._otherwise(self._take(1))
+        self._otherwise(self._take(1))
 
     def _take(self, length: int) -> str:
         taken, rest, self._held = self._held[:length], self._held[length:], ""
@@ -86,7 +86,7 @@ class Scanner:
         self._unread.extendleft(reversed(text))
 
     def _flush(self) -> None:
-        """No more text will come, so what is held is no marker."""
+        """No more text will come, so an unfinished marker is none."""
         while self._held:
-            self._otherwise(self._take(1))
+            self._judge(may_grow=False)
             self._scan("")

@@ -2,11 +2,12 @@
 
 import re
 import uuid
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from paceline.cancellation import raise_if_cancelled
+from paceline.chat.strings import map_strings
 from paceline.native.arrays import Tokens
 from paceline.native.vocabulary import Vocabulary
 from paceline.sampling.lexicon import Lexicon, any_of
@@ -29,12 +30,9 @@ class Shield:
 
     def wedged(self, value: Any, spared: str = "") -> Any:
         """A copy, with wedges in all of its strings, but not in tokens that `spared` has too."""
-        if isinstance(value, Mapping):
-            return {self.wedged(k, spared): self.wedged(v, spared) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.wedged(item, spared) for item in value]
-        if not isinstance(value, str):
-            return value
+        return map_strings(value, lambda text: self._wedged_text(text, spared))
+
+    def _wedged_text(self, value: str, spared: str) -> str:
         parts, done, position = [], 0, 0
         while found := self._control.search(value, position):
             if found[0] in spared:
@@ -53,15 +51,17 @@ class Shield:
         vocabulary = self._vocabulary
         if self._wedge not in rendered:
             return vocabulary.tokenize(rendered, add_special=False)
-        runs, ordinary = [], ""
+        runs: list[Tokens] = []
+        ordinary: list[str] = []
         for stretch in self._control.split(rendered):
             if self._wedge in stretch:
-                runs.append(vocabulary.tokenize(ordinary, add_special=False))
+                raise_if_cancelled()
+                runs.append(vocabulary.tokenize("".join(ordinary), add_special=False))
                 runs.append(self._plain_tokens(self.text(stretch)))
-                ordinary = ""
+                ordinary = []
             else:
-                ordinary += stretch
-        runs.append(vocabulary.tokenize(ordinary, add_special=False))
+                ordinary.append(stretch)
+        runs.append(vocabulary.tokenize("".join(ordinary), add_special=False))
         return np.concatenate(runs)
 
     def _plain_tokens(self, text: str) -> Tokens:

@@ -2,7 +2,8 @@
 
 import re
 import uuid
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
+from concurrent.futures import CancelledError
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 from jinja2 import Template
 from jinja2.exceptions import SecurityError
 
-from paceline.chat.messages import Message, checked_messages
+from paceline.chat.messages import Message
 from paceline.chat.sandbox import RefusalError, compile_template
 from paceline.errors import ModelError, OptionError, PacelineError, PromptError
-from paceline.native.templates import apply_builtin, builtin_names
+from paceline.native.templates import apply_builtin, builtin_name, builtin_names
 from paceline.options import LoadOptions
 from paceline.textfiles import read_text
 
@@ -62,8 +63,14 @@ class ChatTemplate:
         self, source: str | None, *, bos_token: str, eos_token: str, jinja: bool = True
     ) -> None:
         self.source = source if source and source != "chatml" else CHATML
+        self.is_missing = not source
         self._is_builtin = not jinja or self.source in builtin_names()
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
+
+    def for_family(self, control_tokens: Iterable[str]) -> "ChatTemplate":
+        """The template of libllama's that these tokens belong to, and otherwise this one."""
+        name = builtin_name("\n".join(control_tokens))
+        return ChatTemplate(name, bos_token="", eos_token="") if name else self
 
     def render(
         self,
@@ -74,20 +81,18 @@ class ChatTemplate:
         continues: bool = True,
         **template_kwargs: Any,
     ) -> str:
-        """The prompt for the assistant's next words. Keywords become template variables.
+        """The prompt that follows checked messages. Keywords become template variables.
 
         If the last message is the assistant's, it is left open if the model `continues` it.
         With `add_generation_prompt` off, the result is a transcript in which every turn is closed.
         """
-        conversation = checked_messages(messages)
+        conversation = list(messages)
         if add_generation_prompt and continues and conversation[-1]["role"] == "assistant":
             return self._continue_last(conversation, template_kwargs)
         return self._fill(conversation, add_generation_prompt, template_kwargs)
 
     def _continue_last(self, conversation: list[Message], variables: dict[str, Any]) -> str:
         *history, last = conversation
-        if history and history[-1]["role"] == "assistant":
-            raise PromptError("The messages end with two of the assistant; join them into one.")
         # Only the template knows what goes between the role and the words (a channel, an empty
         # thought), so let it write the whole turn, and cut where the words end.
         cut = uuid.uuid4().hex
@@ -136,6 +141,8 @@ class ChatTemplate:
                 messages=conversation,
                 add_generation_prompt=add_generation_prompt,
             )
+        except CancelledError:
+            raise
         except RefusalError as error:
             raise PromptError(
                 f"The model's chat template refuses this conversation: {_clause(error)}."

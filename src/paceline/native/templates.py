@@ -15,6 +15,14 @@ def builtin_names() -> tuple[str, ...]:
     return tuple(name.decode() for name in names)
 
 
+def builtin_name(text: str) -> str | None:
+    """The name of the template that libllama recognizes by the markers in a text, if any."""
+    turns = [("system", "a"), ("user", "b"), ("assistant", "c"), ("user", "d")]
+    if (sample := apply_builtin(text, turns, True)) is None:
+        return None
+    return next((n for n in builtin_names() if apply_builtin(n, turns, True) == sample), None)
+
+
 def apply_builtin(template: str, turns: Sequence[tuple[str, str]], opens_reply: bool) -> str | None:
     """Write roles and their texts down by a name, or by what a Jinja source resembles. None if
     there is no such template."""

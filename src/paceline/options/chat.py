@@ -43,7 +43,10 @@ class ChatOptions(Options):
         ge=-1,
     )
     reasoning_budget_message: str = option(
-        "", "The last words of thinking that is cut short.", variable="THINK_BUDGET_MESSAGE"
+        # A closing marker in mid-sentence is new to a model, which then often thinks again.
+        "\n\nI have to stop thinking now, and reply.\n",
+        "The last words of thinking that is cut short.",
+        variable="THINK_BUDGET_MESSAGE",
     )
     reasoning_preserve: bool = option(True, "Ask the template to keep earlier turns' thinking.")
 
