@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from scripts.check_install import check_install
 from scripts.check_kernels import check_kernels
-from scripts.environment import PROGRAMS, set_up
+from scripts.environment import PROGRAMS, VENV, set_up
 from scripts.host import CHECKOUT, SetupError, say
 from scripts.llama_wheel import BACKEND_ARGUMENTS
 from scripts.simde import simde_variables
@@ -67,7 +67,7 @@ def parse(arguments: list[str]) -> tuple[str | None, list[str]]:
 def _dispatch(backend: str | None, command: list[str]) -> None:
     match command:
         case ["setup"]:
-            say(f".venv is ready, with the {set_up(backend).backend} back end.")
+            say(f"{VENV} is ready, with the {set_up(backend).backend} back end.")
         case ["test", *arguments]:
             set_up(backend, dev_tools=True)
             os.environ.update(simde_variables())

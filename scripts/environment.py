@@ -2,13 +2,30 @@
 
 import hashlib
 import json
+import os
+import re
+import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from scripts.host import CHECKOUT, create_venv, locked, run, say
 from scripts.llama_wheel import Recipe, cached_wheel, require_compiler
 
-VENV = CHECKOUT / ".venv"
+_STATE_FILE = "dev-state.json"
+# The two ways in which pip begins a script with the path of its Python.
+_LAUNCHER = re.compile(
+    rb"#!(/bin/sh\n'''exec' .*/bin/python.*\n' '''|/.*/\.?venv/bin/python[\d.]*)\n"
+)
+
+
+def choose_venv(checkout: Path) -> Path:
+    """`.venv`, unless something else has made that, which is then left alone."""
+    usual = checkout / ".venv"
+    is_free = not os.path.lexists(usual) or (usual.is_dir() and not any(usual.iterdir()))
+    return usual if is_free or (usual / _STATE_FILE).exists() else checkout / "build/venv"
+
+
+VENV = choose_venv(CHECKOUT)
 PROGRAMS = VENV / "bin"
 
 
@@ -37,7 +54,7 @@ def set_up(backend: str | None, *, dev_tools: bool = False) -> State:
 
 def _wanted_state(present: State, backend: str | None, dev_tools: bool) -> State:
     backend = backend or present.backend
-    # An environment holds absolute paths, so a checkout that has moved needs a new one.
+    # An environment holds absolute paths, so a checkout that has moved must update it.
     context = f"{Recipe.for_backend(backend).key} {CHECKOUT}"
     return State(
         backend=backend,
@@ -48,23 +65,44 @@ def _wanted_state(present: State, backend: str | None, dev_tools: bool) -> State
 
 
 def _install(present: State, wanted: State) -> None:
+    """Update the environment in place, so that packages which the user added stay."""
     require_compiler()
-    wheels = []
     if present.dependencies != wanted.dependencies:
         # The wheel comes first, so that a failed build leaves a working environment alone.
-        wheels.append(cached_wheel(Recipe.for_backend(wanted.backend)))
-        say(f"Creating {VENV} for the {wanted.backend} back end.")
+        wheel = cached_wheel(Recipe.for_backend(wanted.backend))
+        say(f"Setting up {VENV} for the {wanted.backend} back end.")
+        _write_state(State(wanted.backend, wanted.dev_tools))  # it also marks the folder as ours
         create_venv(VENV)
-        _write_state(State(wanted.backend, wanted.dev_tools))
+        _update_launchers()
+        if len(libraries := sorted(VENV.glob("lib/python*"))) > 1:
+            names = " and ".join(each.name for each in libraries)
+            say(f"{VENV} has packages for {names}; reinstall any that you added for an older one.")
+        # Every back end's wheel has the same version, so pip would keep the one that it has.
+        _pip_install("--force-reinstall", "--no-deps", wheel)
     else:
         _write_state(State(present.backend, present.dev_tools, present.dependencies))
     say("Installing Paceline and compiling its kernels.")
+    _pip_install("--editable", ".[dev]" if wanted.dev_tools else ".")
+    _write_state(wanted)
+
+
+def _pip_install(*arguments: str | Path) -> None:
     run(
         *(PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"),
-        *(*wheels, "--editable", ".[dev]" if wanted.dev_tools else "."),
+        *arguments,
         failure="Paceline could not be installed; fix the error above and run this again.",
     )
-    _write_state(wanted)
+
+
+def _update_launchers() -> None:
+    """Point the packages' scripts at this environment's Python, in case the checkout has moved."""
+    python = os.fsencode(shlex.quote(str(PROGRAMS / "python")))
+    start = b"#!/bin/sh\n'''exec' " + python + b" \"$0\" \"$@\"\n' '''\n"
+    for script in PROGRAMS.iterdir():
+        if script.is_file() and not script.is_symlink():
+            content = script.read_bytes()
+            if (old := _LAUNCHER.match(content)) and os.fsencode(PROGRAMS) not in old[0]:
+                script.write_bytes(start + content[old.end() :])
 
 
 def _digest(paths: list[Path], context: str = "") -> str:
@@ -74,7 +112,7 @@ def _digest(paths: list[Path], context: str = "") -> str:
 
 def _read_state() -> State:
     try:
-        state = State(**json.loads((VENV / "dev-state.json").read_text()))
+        state = State(**json.loads((VENV / _STATE_FILE).read_text()))
     except (OSError, ValueError, TypeError):
         return State()
     # The link dangles once the system's Python has been replaced.
@@ -82,4 +120,5 @@ def _read_state() -> State:
 
 
 def _write_state(state: State) -> None:
-    (VENV / "dev-state.json").write_text(json.dumps(asdict(state), indent=2))
+    VENV.mkdir(parents=True, exist_ok=True)
+    (VENV / _STATE_FILE).write_text(json.dumps(asdict(state), indent=2))

@@ -34,14 +34,18 @@ def run(
 
 
 def create_venv(folder: Path) -> Path:
-    """Make an empty virtual environment, and return its Python."""
-    # The running interpreter may belong to the environment that is about to be cleared.
-    base_python = getattr(sys, "_base_executable", sys.executable)
+    """Make a virtual environment, or repair one and keep its packages. Returns its Python."""
+    python = folder / "bin/python"
+    for link in folder.glob("bin/python*"):
+        if not link.exists():  # the system's Python has been replaced
+            link.unlink()
+    # An environment stays with the Python that its packages were installed for.
+    base_python = python if python.exists() else getattr(sys, "_base_executable", sys.executable)
     run(
-        *(base_python, "-m", "venv", "--clear", folder),
+        *(base_python, "-m", "venv", folder),
         failure=f"Python could not create {folder}; on Debian or Ubuntu, install python3-venv.",
     )
-    return folder / "bin/python"
+    return python
 
 
 @contextmanager

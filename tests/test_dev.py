@@ -1,5 +1,5 @@
 import dataclasses
-import shutil
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +24,7 @@ class Tools:
         self.failing = None
 
     def create_venv(self, folder):
-        shutil.rmtree(folder, ignore_errors=True)
-        (folder / "bin").mkdir(parents=True)
+        (folder / "bin").mkdir(parents=True, exist_ok=True)
         (folder / "bin/python").touch()
         if folder == environment.VENV:
             self.steps.append("venv")
@@ -38,6 +37,8 @@ class Tools:
             self.steps.append(f"compile {env['CMAKE_ARGS']}")
             Path(command[command.index("--wheel-dir") + 1], "llama.whl").touch()
             time.sleep(0.02)  # Long enough for a second caller to arrive.
+        elif "--force-reinstall" in command:
+            self.steps.append("wheel")
         else:
             self.steps.append(f"install {command[-1]}")
         if verb == self.failing:
@@ -95,16 +96,66 @@ def test_two_checkouts_at_once_compile_one_wheel(tools, capsys):
 
 
 def test_only_what_changed_is_redone(tools, tmp_path):
-    assert tools.set_up() == ["compile -DGGML_RPC=on", "venv", "install ."]
+    assert tools.set_up() == ["compile -DGGML_RPC=on", "venv", "wheel", "install ."]
     assert tools.set_up() == []
     (tmp_path / "kernels/tile.h").write_text("// new")
     assert tools.set_up() == ["install ."]
     assert tools.set_up(dev_tools=True) == ["install .[dev]"]
     assert tools.set_up() == []
     (tmp_path / "pyproject.toml").write_text("second")
-    assert tools.set_up() == ["venv", "install .[dev]"]
+    assert tools.set_up() == ["venv", "wheel", "install .[dev]"]
     (tmp_path / ".venv/bin/python").unlink()
-    assert tools.set_up() == ["venv", "install .[dev]"]
+    assert tools.set_up() == ["venv", "wheel", "install .[dev]"]
+
+
+def test_a_venv_that_something_else_made_is_left_alone(tools, tmp_path, monkeypatch):
+    assert environment.choose_venv(tmp_path) == tmp_path / ".venv"
+    (tmp_path / ".venv").mkdir()
+    (theirs := tmp_path / ".venv/pyvenv.cfg").write_text("uv = 1")
+    venv = environment.choose_venv(tmp_path)
+    monkeypatch.setattr(environment, "VENV", venv)
+    monkeypatch.setattr(environment, "PROGRAMS", venv / "bin")
+    assert tools.set_up()[-1] == "install ."
+    assert environment.choose_venv(tmp_path) == venv == tmp_path / "build/venv"
+    assert list(theirs.parent.iterdir()) == [theirs]
+
+
+def test_a_set_up_that_failed_at_once_still_owns_its_venv(tools, tmp_path, monkeypatch):
+    def fail(folder):
+        (folder / "bin").mkdir(parents=True)
+        raise SetupError
+
+    monkeypatch.setattr(environment, "create_venv", fail)
+    with pytest.raises(SetupError):
+        tools.set_up()
+    assert environment.choose_venv(tmp_path) == tmp_path / ".venv"
+
+
+def test_added_packages_outlive_a_move_and_a_replaced_python(tools, tmp_path, monkeypatch):
+    run = host.run  # the real venv, less the seconds that installing pip takes
+    monkeypatch.setattr(host, "run", lambda *words, **rest: run(*words, "--without-pip", **rest))
+    monkeypatch.setattr(environment, "create_venv", host.create_venv)
+    tools.set_up()
+    (next(environment.VENV.glob("lib/*/site-packages")) / "added.py").write_text("print('kept')")
+    (script := environment.PROGRAMS / "added").write_text(
+        f"#!{environment.PROGRAMS}/python\nimport added\n"
+    )
+    script.chmod(0o755)
+
+    for name in ("moved here", "again"):
+        (checkout := tmp_path / name).mkdir()
+        venv = environment.VENV.rename(checkout / ".venv")
+        monkeypatch.setattr(environment, "CHECKOUT", checkout)
+        monkeypatch.setattr(environment, "VENV", venv)
+        monkeypatch.setattr(environment, "PROGRAMS", venv / "bin")
+        assert tools.set_up() == ["wheel", "install ."]
+        assert subprocess.check_output([venv / "bin/added"]) == b"kept\n"
+
+    for link in venv.glob("bin/python*"):
+        link.unlink()
+        link.symlink_to(tmp_path / "gone")
+    assert tools.set_up() == ["wheel", "install ."]
+    assert subprocess.check_output([venv / "bin/added"]) == b"kept\n"
 
 
 def test_the_back_end_is_remembered_even_if_pip_fails(tools):
@@ -112,7 +163,7 @@ def test_the_back_end_is_remembered_even_if_pip_fails(tools):
     with pytest.raises(SetupError):
         tools.set_up("vulkan")
     tools.failing = None
-    assert tools.set_up() == ["venv", "install ."]
+    assert tools.set_up() == ["venv", "wheel", "install ."]
     assert tools.set_up("vulkan") == []
 
 
