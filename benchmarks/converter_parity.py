@@ -73,7 +73,7 @@ def convert_with_llama_cpp(python: str, tree: Path, folder: Path, type_name: str
     if run.returncode:
         sys.exit(run.stderr)
     if not is_float:
-        quantize(converted, to, type_name)
+        quantize(converted, to, type_name, force=True)
 
 
 def differences(ours: Path, theirs: Path) -> Iterator[str]:

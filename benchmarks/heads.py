@@ -35,7 +35,7 @@ CASES = {  # the drafter: the target, the head's file, and the length of a draft
 
 def write(folder: str, kind: str, **options: Any) -> Path:
     whole = write_model(Path(folder, "whole.gguf"), kind, weight_type="F16", **SIZES | options)
-    quantize(whole, path := Path(folder, f"{kind}.gguf"), "Q4_K_M")
+    quantize(whole, path := Path(folder, f"{kind}.gguf"), "Q4_K_M", force=True)
     whole.unlink()
     return path
 

@@ -78,7 +78,7 @@ def measure_importance(model: Path, work: Path, threads: int) -> None:
 def is_identical(model: Path, case: str, work: Path, threads: int) -> bool:
     type_name, *flags = (word.format(work=work) for word in case.split())
     ours, theirs = work / "ours.gguf", work / "theirs.gguf"
-    arguments = [*flags, str(model), str(ours), type_name, "--threads", str(threads)]
+    arguments = [*flags, str(model), str(ours), type_name, "--force", "--threads", str(threads)]
     quantize_command.main(arguments, standalone_mode=False)
     command = [llama_quantize(), *flags, model, theirs, type_name, str(threads)]
     subprocess.run(command, check=True, capture_output=True)
@@ -91,7 +91,7 @@ def compare_divergence(model: Path, work: Path, threads: int) -> None:
     reference = log_probabilities(str(model), "stock", texts)
     for type_name in ("Q3_K_M", "IQ3_S"):
         for matrix in (None, work / "imatrix.gguf"):
-            written = quantize(model, out, type_name, imatrix=matrix, threads=threads)
+            written = quantize(model, out, type_name, imatrix=matrix, threads=threads, force=True)
             found = log_probabilities(str(out), "stock", texts)
             mean = (np.exp(reference) * (reference - found)).sum(axis=1).mean()
             print(

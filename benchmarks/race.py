@@ -34,7 +34,7 @@ from paceline import LLM, Draft, Drafter, Guess
 from paceline.bench.contenders import Contender, Local, Peer
 from paceline.bench.prompts import bundled_tasks, parse_tasks
 from paceline.options.base import as_flags
-from paceline.toolbox.text import decode_text
+from paceline.textfiles import read_text
 
 LONG_PROMPT = 1500  # characters, from which on the peer uses its setting for long prompts
 DEEP_CONTEXT = 17_000  # characters: about 4,000 tokens
@@ -260,7 +260,7 @@ def main() -> None:
     if unknown := set(arguments.stages) - set(STAGES):
         parser.error(f"there is no stage {min(unknown)}")
     source = str(arguments.prompts)
-    tasks = parse_tasks(decode_text(arguments.prompts.read_bytes(), source), source)
+    tasks = parse_tasks(read_text(arguments.prompts), source)
     if len(tasks) < 18:
         parser.error("it takes at least 18 prompts: 6 to tune the peer on, and 12 to report")
 

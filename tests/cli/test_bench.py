@@ -55,7 +55,8 @@ def peer():
 def test_a_whole_report_with_a_draft_model_a_peer_and_a_plot(tiny, peer, tmp_path):
     (tmp_path / "prompts.txt").write_bytes("the cat\r\n\r\nthe dog\r\n".encode("utf-16"))
     flags = ["-md", tiny(noise=0.03), "--no-spec-adaptive", "-n", 30, "--rounds", 1, "--json"]
-    flags += ["--prompts", tmp_path / "prompts.txt", "--plot", tmp_path / "plot.png"]
+    flags += ["--prompts", tmp_path / "prompts.txt", "--plot", tmp_path / "plot.png", "--force"]
+    (tmp_path / "plot.png").write_text("old")
     report = json.loads(bench(tiny(), *flags, "--peer", peer.url + "/v1/"))
 
     plain, speculative, helped, other = report["scores"]
@@ -148,3 +149,9 @@ def test_mistakes_are_found_before_anything_is_measured(peer):
         bench("missing.gguf", "--peer", peer.url + "/elsewhere")
     with pytest.raises(OptionError, match="should end in"):
         bench("missing.gguf", "--plot", "plot.xyz")
+
+
+def test_a_plot_that_exists_is_refused_before_the_model_is_loaded(tmp_path):
+    (plot := tmp_path / "plot.png").write_text("old")
+    with pytest.raises(OptionError, match=r"plot\.png exists"):
+        bench("missing.gguf", "--plot", plot)

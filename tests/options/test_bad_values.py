@@ -91,5 +91,6 @@ def refusal(parse, *arguments):
 def test_any_value_is_taken_or_refused_in_one_line(kind, value, text, data):
     for name in kind.model_fields:
         assert "\n" not in refusal(kind.parse, {name: value})
-    flag = "--" + data.draw(st.sampled_from(list(kind.model_fields)))
+    with_flags = [name for name in kind.model_fields if kind.flags(name).has_flag]
+    flag = "--" + data.draw(st.sampled_from(with_flags))
     assert "\n" not in refusal(from_flags, kind, [flag, text])

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -169,3 +170,25 @@ def test_a_bert_whose_vectors_would_differ_is_refused(tmp_path, pooling, modules
     write_bert(tmp_path / "bert", pooling, modules)
     with pytest.raises(ModelError, match=message):
         convert(tmp_path / "bert")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("tiny-BF16.gguf", {}),
+        ("x.gguf", {"outfile": "x.gguf"}),
+        ("x-00002-of-00003.gguf", {"outfile": "x.gguf", "split_max_tensors": 8}),
+    ],
+)
+def test_a_file_that_exists_is_replaced_only_by_force(folder, tmp_path, name, options):
+    (old := tmp_path / name).write_text("old")
+    with (
+        mock.patch("paceline.toolbox.converting.ModelWriter.write") as write,
+        pytest.raises(OptionError, match=f"{name} exists"),
+    ):
+        convert(folder, **options)
+    assert not write.called
+    convert(folder, dry_run=True, **options)
+    assert (old.read_text(), list(tmp_path.iterdir())) == ("old", [old])
+    convert(folder, force=True, **options)
+    assert old.read_bytes().startswith(b"GGUF")

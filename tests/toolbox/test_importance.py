@@ -84,10 +84,10 @@ def test_a_run_in_parts_adds_up_to_the_whole(tiny, text, measured, tmp_path):
     imatrix(tiny(), text, both, from_chunk=2, chunks=1, in_file=first, **SMALL)
     assert_same_means(both, measured.path)
 
-    result = imatrix(tiny(), text, both, chunks=3, save_frequency=2, ppl=False, **SMALL)
+    result = imatrix(tiny(), text, both, chunks=3, save_frequency=2, ppl=False, force=True, **SMALL)
     assert result.perplexity is None
     imatrix(tiny(), text, last, chunk=2, chunks=1, **SMALL)
-    assert imatrix(in_file=[f"{both}.at_2", last], output=both).chunks == 3
+    assert imatrix(in_file=[f"{both}.at_2", last], output=both, force=True).chunks == 3
     assert_same_means(both, measured.path)
 
 
@@ -102,9 +102,9 @@ def test_an_interruption_keeps_the_earlier_matrix_and_the_work_so_far(tiny, text
         return real(meter, chunk)
 
     with mock.patch.object(Meter, "measure", two_chunks), pytest.raises(MemoryError):
-        imatrix(tiny(), text, out, chunks=3, output_frequency=1, **SMALL)
+        imatrix(tiny(), text, out, chunks=3, output_frequency=1, force=True, **SMALL)
     assert (out.read_text(), read_matrix(partial).chunks) == ("earlier", 2)
-    imatrix(tiny(), text, out, chunks=3, output_frequency=1, **SMALL)
+    imatrix(tiny(), text, out, chunks=3, output_frequency=1, force=True, **SMALL)
     assert list(tmp_path.iterdir()) == [out]
 
 
@@ -132,7 +132,8 @@ def test_each_expert_gets_the_tokens_that_chose_it(tiny, text, tmp_path):
 
 def test_the_output_and_the_mtp_layer_are_measured_on_request(tiny, text, tmp_path):
     def entries(**options):
-        result = imatrix(tiny("qwen35", mtp=1), text, tmp_path / "x", chunks=2, **SMALL, **options)
+        options |= SMALL | {"chunks": 2, "force": True}
+        result = imatrix(tiny("qwen35", mtp=1), text, tmp_path / "x", **options)
         return read_matrix(result.path).entries
 
     plain, more = entries(), entries(nextn=True, process_output=True, ubatch_size=20)
@@ -167,7 +168,7 @@ def test_bad_requests_are_explained(tiny, text, measured, tmp_path):
         (OptionError, "replace the input", {"output": text}),
         (OptionError, "replace the input", {"output": measured.path, "in_file": measured.path}),
         (PromptError, "give more text", {"chunk": 50}),
-        (ModelError, "Cannot read the text", {"file": tmp_path / "absent"}),
+        (PromptError, "absent: No such file", {"file": tmp_path / "absent"}),
         (ModelError, "continues text", {"model": tiny("bert")}),
         (ModelError, "different models", {"model": tiny(width=128), "in_file": measured.path}),
     ):
@@ -184,3 +185,14 @@ def test_what_is_no_matrix_is_refused(tiny, measured, tmp_path):
         (tmp_path / "bad").write_bytes(data)
         with pytest.raises(ModelError, match=r"bad is (damaged|truncated)"):
             read_matrix(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "out.gguf.at_2"])
+def test_a_file_that_exists_is_replaced_only_by_force(tiny, text, tmp_path, name):
+    (old := tmp_path / name).write_text("old")
+    options = SMALL | {"output": tmp_path / "out.gguf", "chunks": 2, "save_frequency": 2}
+    with mock.patch.object(Meter, "measure") as measure, pytest.raises(OptionError, match="exists"):
+        imatrix(tiny(), text, **options)
+    assert (measure.called, old.read_text(), list(tmp_path.iterdir())) == (False, "old", [old])
+    imatrix(tiny(), text, force=True, **options)
+    assert read_matrix(old).chunks == 2

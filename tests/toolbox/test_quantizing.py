@@ -96,7 +96,7 @@ def test_a_type_that_needs_an_importance_matrix_says_so(model, matrix, out, type
 
 def test_the_matrix_protects_the_columns_that_it_favours(model, matrix, out):
     def errors(**options):
-        quantize(model, out, "Q3_K_S", threads=1, **options)
+        quantize(model, out, "Q3_K_S", threads=1, force=True, **options)
         return np.array([loud_error(model, out, name) for name in (DOWN, UP)])
 
     plain, weighted = errors(), errors(imatrix=matrix)
@@ -217,3 +217,13 @@ def test_a_crash_is_an_error_and_ctrl_c_ends_the_child():
         call_in_child(os.abort, lambda: None)
     with pytest.raises(KeyboardInterrupt):
         call_in_child(partial(time.sleep, 3600), interrupt)
+
+
+def test_a_file_that_exists_is_replaced_only_by_force(model, out):
+    out.write_text("old")
+    with pytest.raises(OptionError, match=r"out\.gguf exists"):
+        quantize("./not-even-looked-for", out, "Q8_0")
+    quantize(model, out, "Q8_0", dry_run=True)
+    assert out.read_text() == "old"
+    CliRunner().invoke(command, [str(model), str(out), "Q8_0", "--force"], catch_exceptions=False)
+    assert out.read_bytes().startswith(b"GGUF")

@@ -45,6 +45,7 @@ def paceline_logprobs(llm, **options):
         ("llama3", "F32", UNEVEN),
         ("llama2", "F16", {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
         ("qwen2", "BF16", {}),
+        ("smollm3", "F32", {}),
         ("qwen3", "F32", {"use_rslora": True, **UNEVEN}),
     ],
 )

@@ -39,16 +39,76 @@ def test_data_reads_the_same_however_it_was_saved(tmp_path, saved, name):
     assert contents(tmp_path / name) == contents(write_records(tmp_path / "clean.jsonl", RECORDS))
 
 
+def turns(*pairs, keys=("role", "content")):
+    return [dict(zip(keys, pair, strict=True)) for pair in pairs]
+
+
+def sharegpt(*pairs):
+    return {"conversations": turns(*pairs, keys=("from", "value"))}
+
+
+PLAIN = chat("a", "b")
+WITH_SYSTEM = {"messages": [{"role": "system", "content": "s"}, *PLAIN["messages"]]}
+LAST_REPLY_ONLY = chat("a", "b", "c", "d")
+LAST_REPLY_ONLY["messages"][1]["weight"] = 0
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+WITH_CALL = {
+    "messages": [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "tool_calls": [{"function": CALL}]},
+        *turns(("tool", "wet"), ("assistant", "b")),
+    ],
+    "tools": [WEATHER],
+}
+
+
+@pytest.mark.parametrize(
+    ("record", "same"),
+    [
+        ({"messages": turns(("USER", "a"), ("Assistant", "b"))}, PLAIN),
+        ({"messages": turns((" user ", "a"), ("assistant\t", "b"))}, PLAIN),
+        ({"prompt": "a", "completion": "b"}, PLAIN),
+        ({"prompt": "a", "completion": "b", "text": None, "messages": None}, PLAIN),
+        (
+            {"prompt": chat("a", "b", "c")["messages"], "completion": turns(("assistant", "d"))},
+            LAST_REPLY_ONLY,
+        ),
+        ({"instruction": "a", "input": "", "output": "b"}, PLAIN),
+        ({"instruction": "a", "input": "c", "output": "b"}, chat("a\n\nc", "b")),
+        ({"instruction": "a", "output": "b", "system": "s"}, WITH_SYSTEM),
+        ({"instruction": "c", "output": "d", "history": [["a", "b"]]}, chat("a", "b", "c", "d")),
+        ({"conversations": PLAIN["messages"]}, PLAIN),
+        (sharegpt(("system", "s"), ("Human", "a"), ("gpt", "b")), WITH_SYSTEM),
+        (sharegpt(("human", "a"), ("gpt", "b")) | {"system": "s", "tools": ""}, WITH_SYSTEM),
+        (
+            sharegpt(
+                ("human", "a"),
+                ("function_call", json.dumps(CALL)),
+                ("observation", "wet"),
+                ("gpt", "b"),
+            )
+            | {"tools": json.dumps([WEATHER])},
+            WITH_CALL,
+        ),
+    ],
+)
+def test_other_layouts_read_as_messages_do(data, record, same):
+    assert read_records(write_records(data, [record])) == read_records(write_records(data, [same]))
+
+
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
         (LINES[0][:-3], "valid JSON record"),
         ("[" * 100_000, "nested too deeply"),
-        ('{"prompt": "a", "completion": "b"}', "it has prompt, completion"),
+        ('{"question": "a", "answer": "b"}', "it has question, answer"),
+        ('{"prompt": "a", "completion": 3}', "must be a string"),
+        ('{"instruction": "a", "output": "b", "history": ["c"]}', "pairs"),
+        ('{"conversations": [{"from": "function_call", "value": "f("}]}', "is not JSON"),
         ('{"text": 3}', "not a string"),
         ('"words"', "should be an object"),
         ('{"messages": [{"content": "a"}]}', r"messages\[0\] needs a role"),
-        ('{"messages": [{"role": "gpt", "content": "a"}]}', "the role 'gpt'"),
+        ('{"messages": [{"role": "judge", "content": "a"}]}', "the role 'judge'"),
         (json.dumps(chat("a")), "no reply"),
         (json.dumps(chat("a", None)), "an empty reply"),
         ('{"messages": [{"role": "user", "content": "a", "weight": "0"}]}', "the weight '0'"),
@@ -70,7 +130,7 @@ def test_a_bad_record_is_named_by_its_line(data, layout, line, reason):
         ("data.json", b"[ ]", "is empty"),
         ("data.json", b'[{"text": "a"},', "does not end"),
         ("data.csv", b"text\na", "is a table"),
-        ("data.txt", b"tea\ncaf\xe9 au lait", "not UTF-8.*line 2"),
+        ("data.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "it is binary"),
         ("data.json", b'[{"text": "a"},\n{"text": "b', "Line 2 of"),
     ],
 )
@@ -89,9 +149,9 @@ def vocabulary(model):
 
 @pytest.fixture
 def encode(vocabulary, data):
-    def encode(*records, template=TEMPLATE, ctx_size=4096):
+    def encode(*records, template=TEMPLATE, ctx_size=4096, truncate=False):
         records = read_records(write_records(data, records))
-        groups = Encoder(vocabulary, template, ctx_size).encode(records)
+        groups = Encoder(vocabulary, template, ctx_size, truncate=truncate).encode(records)
         return [example for group in groups for example in group]
 
     return encode
@@ -158,11 +218,16 @@ def test_a_long_text_is_learned_in_windows(encode, learned, vocabulary):
     assert {example.tokens[0] for example in examples} == {vocabulary.bos}
 
 
-def test_a_long_conversation_is_cut_with_a_warning(encode, learned, caplog):
-    examples = encode(chat("a", "b"), chat("a", "z" * 20), chat("z" * 20, "b"), ctx_size=12)
+def test_a_long_conversation_is_refused_unless_it_is_to_be_cut(encode, learned, caplog):
+    records = chat("a", "b"), chat("a", "z" * 20), chat("z" * 20, "b")
+    longest = max(len(example.tokens) for example in encode(*records))
+    assert len(encode(*records, ctx_size=longest)) == 3
+    with pytest.raises(PromptError, match=f"^Line 2 .*2 such in all, of up to {longest} .*--trunc"):
+        encode(*records, ctx_size=12)
+    examples = encode(*records, ctx_size=12, truncate=True)
     assert list(map(learned, examples)) == [f"b{END}", "zzzz"]
     cut, left_out = caplog.messages
     assert cut.startswith("Line 2 of") and "cut there (1 such" in cut
     assert left_out.startswith("Line 3 of") and "no reply fits (1 such" in left_out
     with pytest.raises(PromptError, match="within a ctx_size of 4"):
-        encode(chat("a", "b"), ctx_size=4)
+        encode(chat("a", "b"), ctx_size=4, truncate=True)

@@ -64,7 +64,9 @@ def test_plain_text_trains_the_named_modules_of_a_hub_model(hub, tmp_path, out, 
 
 def test_saving_memory_does_not_change_what_is_learned(model, data, out):
     def factors(**options):
-        finetune(model, data, out, optimizer="sgd", lr=0.1, epochs=1, **QUICK, **options)
+        finetune(
+            model, data, out, optimizer="sgd", lr=0.1, epochs=1, force=True, **QUICK, **options
+        )
         return np.concatenate([values.ravel() for _, values in stock.contents(out)[1].values()])
 
     # With 40 tokens, a pass has room for only one example.
@@ -133,7 +135,7 @@ def test_a_run_that_cannot_go_on_says_why_and_leaves_nothing(model, data, out):
 def test_an_adapter_may_lie_beside_its_model(model, data, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     for _ in range(2):
-        adapter = finetune(folder, data, folder / "tuned.gguf", **QUICK).adapter
+        adapter = finetune(folder, data, folder / "tuned.gguf", force=True, **QUICK).adapter
     with LLM(folder, lora=adapter) as llm:
         assert llm.generate("a", max_tokens=1).token_ids
 
@@ -175,3 +177,14 @@ def test_ctrl_c_pauses_and_the_same_command_resumes(model, data, out):
     assert (last.exit_code, last.stdout) == (0, f"{out}\n")
     assert re.findall(r"step (\d) of 4: loss", last.stderr) == ["2", "3", "4"]
     assert "Held-out loss" in last.stderr
+
+
+def test_an_adapter_that_exists_is_replaced_only_by_force_and_at_the_end(model, data, out):
+    out.write_text("old")
+    with pytest.raises(OptionError, match=r"tuned\.gguf exists"):
+        FinetuneJob(model, data, out, **QUICK)
+    options = QUICK | {"epochs": 1, "force": True}
+    job = FinetuneJob(model, data, out, on_progress=lambda _: job.pause(), **options)
+    assert (job.start().wait().status, out.read_text()) == ("paused", "old")
+    assert finetune(model, data, out, **options).resumed_at == 1
+    assert out.read_bytes().startswith(b"GGUF")

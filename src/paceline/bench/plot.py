@@ -11,17 +11,17 @@ from paceline.bench.passes import PassTable
 from paceline.bench.report import Report
 from paceline.bench.workloads import Score
 from paceline.errors import OptionError
+from paceline.toolbox.output import atomic_output, check_output
 
 
-def check_target(path: Path) -> None:
+def check_target(path: Path, *, force: bool) -> None:
     """Before measuring, which takes minutes."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise OptionError(f"Cannot plot to {path}: its name should end in .png, .svg or .pdf.")
-    if not path.parent.is_dir():
-        raise OptionError(f"Cannot plot to {path}: there is no folder {path.parent}.")
+    check_output(path, force=force)
 
 
-def plot(report: Report, path: Path) -> None:
+def plot(report: Report, path: Path, *, force: bool = False) -> None:
     panels = bool(report.scores) + bool(report.passes)
     if not panels:
         raise OptionError(f"Cannot plot to {path}: nothing was measured.")
@@ -31,7 +31,8 @@ def plot(report: Report, path: Path) -> None:
         _plot_scores(figure.add_subplot(1, panels, 1), report.scores)
     if report.passes:
         _plot_passes(figure.add_subplot(1, panels, panels), report.passes)
-    figure.savefig(path, dpi=120)
+    with atomic_output(path, force=force) as draft:
+        figure.savefig(draft, dpi=120)
 
 
 def _plot_scores(axes: Axes, scores: list[Score]) -> None:

@@ -13,7 +13,7 @@ from paceline.cli.flags import Command
 from paceline.cli.loading import loads_model, read_load_flags
 from paceline.native.devices import cpu_device
 from paceline.options import LoadOptions
-from paceline.toolbox.text import decode_text
+from paceline.textfiles import read_text
 
 if TYPE_CHECKING:
     from paceline.bench.report import Report
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 @click.option("--rounds", type=click.IntRange(1), default=7, help="Times to repeat each pass. [7]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--plot", type=Path, help="Draw the results into a .png, .svg or .pdf file.")
+@click.option("--force", is_flag=True, help="Replace that file if it exists.")
 def bench(
     arguments: tuple[str, ...],
     prompts: Path | None,
@@ -46,6 +47,7 @@ def bench(
     rounds: int,
     as_json: bool,
     plot: Path | None,
+    force: bool,
     **values: Any,
 ) -> None:
     """Measure a model on this machine, with and without speculation.
@@ -66,8 +68,8 @@ def bench(
     options = LoadOptions.parse(keywords)
     tasks = bundled_tasks()
     if prompts:
-        tasks = parse_tasks(decode_text(prompts.read_bytes(), str(prompts)), str(prompts))
-    draw = _prepare_plot(plot) if plot else None
+        tasks = parse_tasks(read_text(prompts), str(prompts))
+    draw = _prepare_plot(plot, force) if plot else None
 
     scores, passes = [], None
     if only != "passes":
@@ -88,10 +90,10 @@ def bench(
         draw(report)
 
 
-def _prepare_plot(path: Path) -> Callable[["Report"], None]:
+def _prepare_plot(path: Path, force: bool) -> Callable[["Report"], None]:
     try:
         from paceline.bench.plot import check_target, plot
     except ImportError:
         raise click.UsageError("--plot needs matplotlib: pip install matplotlib.") from None
-    check_target(path)
-    return lambda report: plot(report, path)
+    check_target(path, force=force)
+    return lambda report: plot(report, path, force=force)

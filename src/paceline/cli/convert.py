@@ -18,7 +18,7 @@ _flags = FlagSet(ConvertOptions)
 def convert(model: str, as_json: bool, **values: Any) -> None:
     """Write a folder or hub repository of safetensors as GGUF, and print the path.
 
-    MODEL is a Llama, Qwen2, Qwen3 or BERT model, or a PEFT adapter.
+    MODEL is a Llama, SmolLM3, Qwen2, Qwen3 or BERT model, or a PEFT adapter.
 
     \b
       paceline convert ./my-finetune --outfile my-finetune.gguf

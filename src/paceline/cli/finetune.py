@@ -34,7 +34,8 @@ def finetune(
     """Train a LoRA adapter, for use with --lora.
 
     MODEL is a Hugging Face folder, or owner/repo on the hub. DATA is plain text, or JSONL of
-    {"text": ...} or {"messages": [...]}, where only the assistant's turns are learned.
+    {"text": ...} or {"messages": [...]}, where only the assistant's turns are learned. Records
+    in the prompt/completion, Alpaca and ShareGPT layouts are read as messages.
     Ctrl-C pauses with a checkpoint, and the same command resumes.
 
     \b

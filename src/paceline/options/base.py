@@ -1,6 +1,5 @@
 """What all options share: how one is declared, and how a mistake in one is reported."""
 
-import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from paceline.errors import OptionError
+from paceline.options.suggestions import hint
 
 INT32_MAX = 2**31 - 1
 MAX_THREADS = 512
@@ -58,12 +58,17 @@ def flag_only(default: Any, description: str, aliases: str = "", **limits: Any) 
     return option(default, description, aliases, variable=False, **limits)
 
 
-def _listed(value: Any) -> Sequence[Any]:
+def force_option() -> Any:
+    """The switch of every tool that writes a file."""
+    return flag_only(False, "Replace the output if it exists.")
+
+
+def listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
 def _slashes_as_commas(value: Any) -> Any:
-    return [each.replace("/", ",") if isinstance(each, str) else each for each in _listed(value)]
+    return [each.replace("/", ",") if isinstance(each, str) else each for each in listed(value)]
 
 
 def pairs_of(value: Any) -> Any:
@@ -85,7 +90,7 @@ def existing_folder(path: Path) -> Path:
 def _split_commas(value: Any) -> Any:
     return [
         part
-        for item in _listed(value)
+        for item in listed(value)
         for part in (
             filter(None, map(str.strip, item.split(","))) if isinstance(item, str) else [item]
         )
@@ -185,7 +190,7 @@ def as_flags(keywords: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, bool):
             yield flag_of(name if value else f"no_{name}")
             continue
-        for each in _listed(value):
+        for each in listed(value):
             if name.endswith("_scaled") and not isinstance(each, str):
                 yield from (flag_of(name), "{}:{}".format(*each))
             elif isinstance(each, tuple | list):  # a flag with several values, which reads escapes
@@ -195,11 +200,8 @@ def as_flags(keywords: Mapping[str, Any]) -> Iterator[str]:
 
 
 def unknown_option(keyword: str, *kinds: type[Options]) -> OptionError:
-    known = [spelling for kind in kinds for spelling in kind.keywords()]
-    close = difflib.get_close_matches(keyword, known, n=1)
-    return OptionError(
-        f"Unknown option {keyword!r}" + (f"; did you mean {close[0]!r}?" if close else ".")
-    )
+    known = {spelling: repr(spelling) for kind in kinds for spelling in kind.keywords()}
+    return OptionError(f"Unknown option {keyword!r}{hint(keyword, known)}")
 
 
 def _describe(

@@ -44,6 +44,7 @@ class ConvertOptions(HubOptions):
         0, "The most bytes of tensors in a shard, as in 500M or 2G; 0 is no limit.", ge=0
     )
     split_max_tensors: int = option(0, "The most tensors in a shard; 0 is no limit.", ge=0)
+    force: bool = base.force_option()
     dry_run: bool = option(False, "Write nothing; show each tensor's type and size.")
     base: Name | None = option(None, "The model that an adapter is for, if not the one it names.")
     mmproj: bool = option(False, "Refused: llama.cpp converts projectors.")

@@ -15,6 +15,7 @@ option = partial(base.option, variable=False)
 class ImatrixOptions(Options):
     file: UserPath | None = option(None, "The text to measure on.", "-f")
     output: UserPath = option(Path("imatrix.gguf"), "The file to write.", "-o --output-file")
+    force: bool = base.force_option()
     output_format: Literal["gguf", "dat"] = option(
         "gguf", "Its format; dat is the older one, and the default for a .dat name."
     )

@@ -69,6 +69,7 @@ class QuantizeOptions(HubOptions):
     override_kv: Annotated[tuple[Override, ...], _Items] = option(
         (), "Set metadata: KEY=TYPE:VALUE."
     )
+    force: bool = base.force_option()
     dry_run: bool = option(False, "Write nothing; show each tensor's type and size.")
     threads: int = option(
         -1, "Threads; -1 is one for each physical core.", "-t", ge=-1, le=MAX_THREADS

@@ -5,7 +5,15 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from paceline.options.base import MAX_THREADS, Names, Options, UserPath, flag_only, option
+from paceline.options.base import (
+    MAX_THREADS,
+    Names,
+    Options,
+    UserPath,
+    flag_only,
+    force_option,
+    option,
+)
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -66,9 +74,11 @@ class Recipe(Options):
 
 class TrainingOptions(Recipe):
     eval_data: UserPath | None = flag_only(None, "A file of examples to evaluate on.")
+    truncate: bool = flag_only(False, "Cut conversations that are longer than ctx_size.")
     chat_template: str | None = option(None, "Jinja source or a name, to replace the model's.")
     chat_template_file: UserPath | None = option(None, "A file with that source.")
 
+    force: bool = force_option()
     checkpoint_dir: UserPath | None = flag_only(
         None, "The folder for checkpoints; OUTPUT.checkpoint if unset."
     )

@@ -1,7 +1,6 @@
 """Converting a Hugging Face model, or a PEFT adapter, to a GGUF file of the user's."""
 
 import os
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from paceline.models.storage import explain_os_errors
 from paceline.models.unquantized import names_whole_source
 from paceline.native.quantize import PlannedTensor
 from paceline.options.convert import ConvertOptions
-from paceline.toolbox.output import atomic_output, check_output
+from paceline.toolbox.output import atomic_output, check_output, temporary_folder
 from paceline.toolbox.written import WrittenModel
 
 _ONLY_FOR_MODELS = ("vocab_only", "split_max_size", "split_max_tensors")
@@ -45,6 +44,9 @@ def convert(
             f"Cannot convert {os.fspath(model)}: name a folder or a repository, without a tag; "
             "--outtype and `paceline quantize` choose the type."
         )
+    is_split = options.split_max_size or options.split_max_tensors
+    if os.path.isfile(options.outfile) and not is_split:  # noqa: PTH113 (it never raises)
+        _check([options.outfile], options)  # before a download; other names depend on the model
     source, checkpoint = read_original(
         model,
         partial(_read, options=options),
@@ -86,9 +88,9 @@ def _write_model(checkpoint: Checkpoint, options: ConvertOptions, shown: bool) -
         shard_tensors=options.split_max_tensors,
         shard_size=options.split_max_size,
     )
-    check_output(out)
+    _check(writer.paths(out), options)
     if not options.dry_run:
-        with atomic_output(out) as draft:
+        with atomic_output(out, force=options.force) as draft:
             writer.write(draft, progress=shown)
     return WrittenModel(writer.paths(out), type_name, writer.tensors)
 
@@ -96,7 +98,7 @@ def _write_model(checkpoint: Checkpoint, options: ConvertOptions, shown: bool) -
 def _write_adapter(source: Source, options: ConvertOptions) -> WrittenModel:
     type_name = _type_name(options, auto="F32")
     out = _output_path(Path(source.name).name, type_name, options)
-    check_output(out)
+    _check([out], options)
 
     def write(path: Path) -> WrittenModel:
         given = options.model_dump(include={"base", "hf_token", "offline"})
@@ -104,10 +106,15 @@ def _write_adapter(source: Source, options: ConvertOptions) -> WrittenModel:
         return WrittenModel([out], type_name, list(map(_listed, gguf.GGUFReader(path).tensors)))
 
     if options.dry_run:  # it is small, and has no plan apart from being written
-        with tempfile.TemporaryDirectory() as scratch:
-            return write(Path(scratch, out.name))
-    with atomic_output(out) as draft:
+        with temporary_folder() as scratch:
+            return write(scratch / out.name)
+    with atomic_output(out, force=options.force) as draft:
         return write(draft)
+
+
+def _check(outputs: list[Path], options: ConvertOptions) -> None:
+    for path in outputs:
+        check_output(path, force=options.force or options.dry_run)
 
 
 def _listed(tensor: gguf.ReaderTensor) -> PlannedTensor:

@@ -11,16 +11,16 @@ from paceline.models import split_paths
 from paceline.models.convert.quantizer import plan_in_subprocess, quantize_in_subprocess
 from paceline.models.convert.writer import FLOAT_TYPES
 from paceline.models.progress import shows_bars
-from paceline.models.storage import explain_os_errors, require_space
+from paceline.models.storage import require_space
 from paceline.models.unquantized import resolve_unquantized
 from paceline.native.header import ModelFiles, read_headers
 from paceline.native.quantize import Importance, Plan, file_type_name
 from paceline.options.base import home_expanded
 from paceline.options.overrides import MetadataOverride
 from paceline.options.quantize import QuantizeOptions, TypeRule
+from paceline.textfiles import read_text
 from paceline.toolbox.importance.formats import read_matrix
 from paceline.toolbox.output import atomic_output, check_output
-from paceline.toolbox.text import decode_text
 from paceline.toolbox.written import WrittenModel
 
 logger = logging.getLogger(__name__)
@@ -49,6 +49,10 @@ def quantize(
     if output is None and not options.dry_run:
         raise OptionError("Name the file to write, unless it is a dry run.")
     out = None if output is None else home_expanded(output)
+    may_exist = options.force or options.dry_run
+    inputs = [path for path in (options.imatrix, options.tensor_type_file) if path]
+    if out and not options.keep_split:  # before a download; the shards' names depend on the model
+        check_output(out, [home_expanded(model), *inputs], force=may_exist)
     rules, shown = options.tensor_type + _rules_in_file(options), shows_bars(progress)
     importance, provenance = _read_importance(options)
     hub = options.model_dump(include={"hf_file", "hf_token", "offline"})
@@ -61,18 +65,17 @@ def quantize(
         }
     )
     _check_request(files, options, importance)
-    source, inputs = files.paths[0], [*files.paths, options.imatrix, options.tensor_type_file]
+    source, inputs = files.paths[0], [*files.paths, *inputs]
     outputs = _output_paths(out, files, options) if out else []
-    with explain_os_errors(f"write {output}"):
-        for path in outputs:
-            check_output(path, filter(None, inputs))
+    for path in outputs:
+        check_output(path, inputs, force=may_exist)
 
     plan = plan_in_subprocess(source, type_name, options, importance)
     _check_plan(plan, source, type_name, options)
     result = WrittenModel(outputs, type_name, plan.tensors, plan.lacks_importance)
     if out is None or options.dry_run:
         return result
-    with atomic_output(out, filter(None, inputs)) as draft:
+    with atomic_output(out, inputs, force=options.force) as draft:
         size = result.size_bytes
         require_space(outputs[0].parent, size, f"quantize to {type_name}")
         quantize_in_subprocess(
@@ -84,8 +87,7 @@ def quantize(
 def _rules_in_file(options: QuantizeOptions) -> tuple[TypeRule, ...]:
     if (path := options.tensor_type_file) is None:
         return ()
-    with explain_os_errors("read the tensor types"):
-        words = decode_text(path.read_bytes(), str(path)).split()
+    words = read_text(path, error=OptionError).split()
     try:
         parsed = [QuantizeOptions.parse({"tensor_type": word}) for word in words]
     except OptionError as error:

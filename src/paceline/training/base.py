@@ -3,11 +3,9 @@
 import hashlib
 import math
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import gguf
 import xxhash
@@ -27,6 +25,7 @@ from paceline.models.storage import explain_os_errors
 from paceline.native.tokenizer import open_tokenizer
 from paceline.native.vocabulary import Vocabulary
 from paceline.options.training import TrainingOptions
+from paceline.toolbox.output import temporary_folder
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,8 @@ class Base:
     @contextmanager
     def tokenizer(self) -> Iterator[tuple[Vocabulary, str | None]]:
         """libllama's, and the chat template, as the converted model will have them."""
-        with _explained(self.source), tempfile.TemporaryDirectory() as work:
-            path = Path(work, "tokenizer.gguf")
+        with _explained(self.source), temporary_folder() as work:
+            path = work / "tokenizer.gguf"
             vocabulary = read_vocabulary(self.source.folder, self.config.vocab_size)
             writer = gguf.GGUFWriter(path, self.config.architecture)
             self.config.write_to(writer)

@@ -28,9 +28,12 @@ class Example(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, template: str | None, ctx_size: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: str | None, ctx_size: int, *, truncate: bool = False
+    ) -> None:
         self._vocabulary = vocabulary
         self._ctx_size = ctx_size
+        self._truncate = truncate
         bos, eos = map(vocabulary.spelling, (vocabulary.bos, vocabulary.eos))
         self._chat = Chat(ChatTemplate(template, bos_token=bos, eos_token=eos), vocabulary)
         self._start = np.array([vocabulary.bos] if vocabulary.adds_bos else [], np.int32)
@@ -41,6 +44,7 @@ class Encoder:
         groups: list[list[Example]] = []
         cut_short: list[Record] = []
         left_out: list[Record] = []
+        longest = 0
         for record in records:
             try:
                 if not record.messages:
@@ -51,8 +55,15 @@ class Encoder:
                 raise record.refusal(error) from None
             cut = (example.cut(self._ctx_size) for example in examples)
             groups.append([example for example in cut if example.has_loss.any()])
-            if any(len(example.tokens) > self._ctx_size for example in examples):
-                (cut_short if groups[-1] else left_out).append(record)
+            if (length := max(len(example.tokens) for example in examples)) > self._ctx_size:
+                longest = max(longest, length)
+                (cut_short if groups[-1] or not self._truncate else left_out).append(record)
+        if cut_short and not self._truncate:
+            raise PromptError(
+                f"{cut_short[0].place} is longer than the ctx_size of {self._ctx_size} "
+                f"({len(cut_short)} such in all, of up to {longest} tokens); raise ctx_size as far "
+                "as the model allows, or cut them with --truncate."
+            )
         if not any(groups):
             raise PromptError(
                 f"{records[0].place} has no token to learn within a ctx_size of {self._ctx_size}, "

@@ -29,7 +29,7 @@ def finetune(
 
     Args:
         model: A Hugging Face folder, or `owner/repo` on the hub.
-        data: A file of plain text, or of JSON records with "text" or "messages".
+        data: A file of plain text, or of JSON records of texts or conversations.
         output: The GGUF file to write.
         on_progress: Called after each step, from the thread that trains.
         options: Those of `TrainingOptions`.

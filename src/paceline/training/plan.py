@@ -12,7 +12,6 @@ import xxhash
 
 from paceline.chat.template import given_template
 from paceline.errors import OptionError, PacelineError
-from paceline.models.storage import explain_os_errors
 from paceline.options import LoadOptions
 from paceline.options.training import Recipe, TrainingOptions
 from paceline.toolbox.output import check_output
@@ -52,7 +51,9 @@ def make_plan(
         )
     eval_data = options.eval_data
     inputs = [path for path in (data, eval_data, options.chat_template_file) if path]
-    _check_output(output, inputs)
+    check_output(output, inputs, force=options.force)
+    if not os.access(output.parent, os.W_OK):
+        raise OptionError(f"Cannot write {output}: its folder is read-only.")
     checkpoints = Checkpoints.of(output, options.checkpoint_dir)
     if checkpoints.folder.resolve().is_relative_to(output.resolve()):
         raise OptionError(f"{output} cannot be both the adapter and a folder of its checkpoints.")
@@ -69,7 +70,7 @@ def make_plan(
     with base.tokenizer() as (vocabulary, own_template):
         template = template or own_template
         ctx_size = min(options.ctx_size, base.config.max_position_embeddings)
-        encoder = Encoder(vocabulary, template, ctx_size)
+        encoder = Encoder(vocabulary, template, ctx_size, truncate=options.truncate)
         if eval_records:
             trained, held_out = encoder.encode(records), encoder.encode(eval_records)
         else:
@@ -92,13 +93,6 @@ def make_plan(
         checkpoints,
         digests,
     )
-
-
-def _check_output(output: Path, inputs: list[Path]) -> None:
-    with explain_os_errors(f"write {output}"):
-        check_output(output, inputs)
-    if not os.access(output.parent, os.W_OK):
-        raise OptionError(f"Cannot write {output}: its folder is read-only.")
 
 
 def _split(

@@ -10,7 +10,8 @@ from typing import Any
 from paceline.chat.messages import Message, checked_messages
 from paceline.errors import PromptError
 from paceline.media.sources import TEXT_ONLY
-from paceline.toolbox.text import decode_text
+from paceline.textfiles import read_text
+from paceline.training.layouts import LAYOUTS, find_messages, find_tools
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
@@ -50,10 +51,7 @@ def read_records(path: Path) -> list[Record]:
         raise PromptError(
             f'{path} is a table; export its rows as JSONL, with "text" or "messages".'
         )
-    try:
-        content = decode_text(path.read_bytes(), str(path))
-    except OSError as error:
-        raise PromptError(f"Cannot read {path}: {error.strerror}.") from None
+    content = read_text(path)
     if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(content):
         records = [_record(value, place) for value, place in _json_values(content, path)]
     else:
@@ -94,20 +92,25 @@ def _after_gap(content: str, position: int) -> int:
 
 
 def _record(value: object, place: str) -> Record:
-    match value:
-        case {"messages": messages, **others} if messages is not None:
-            return _conversation(messages, others.get("tools"), place)
-        case {"text": str(text)} if text.strip():
-            return Record(place, text)
-        case {"text": _}:
-            raise PromptError(f'{place} has a "text" that is empty or is not a string.')
-    found = f"; it has {', '.join(value):.80}" if isinstance(value, dict) and value else ""
-    raise PromptError(f'{place} should be an object with "text" or "messages"{found}.')
+    given = value if isinstance(value, dict) else {}
+    # A table that was exported as JSON has a null for each field that a row lacks.
+    fields = {name: each for name, each in given.items() if each is not None}
+    text = fields.get("text")
+    if isinstance(text, str) and text.strip() and "messages" not in fields:
+        return Record(place, text)
+    if conversation := _conversation(fields, place):
+        return conversation
+    if "text" in given:
+        raise PromptError(f'{place} has a "text" that is empty or is not a string.')
+    found = f"; it has {', '.join(fields):.80}" if fields else ""
+    raise PromptError(f"{place} should be an object with {LAYOUTS}{found}.")
 
 
-def _conversation(messages: object, tools: Any, place: str) -> Record:
+def _conversation(fields: dict[str, Any], place: str) -> Record | None:
     try:
-        record = Record(place, messages=tuple(checked_messages(messages)), tools=tools)
+        if (messages := find_messages(fields)) is None:
+            return None
+        record = Record(place, messages=tuple(checked_messages(messages)), tools=find_tools(fields))
     except PromptError as error:
         raise Record(place).refusal(str(error).replace(TEXT_ONLY, "only text is learned")) from None
     for message in record.messages:

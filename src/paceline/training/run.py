@@ -95,7 +95,7 @@ class _Loop:
             return stopped.stop.status
         # By way of a checkpoint, so that nothing is lost if the output cannot be written.
         last = plan.checkpoints.write(state, self._learner.save)
-        with atomic_output(plan.output, plan.inputs) as draft:
+        with atomic_output(plan.output, plan.inputs, force=plan.options.force) as draft:
             convert_adapter(last, draft, base=str(plan.base.source.folder))
         plan.checkpoints.clear()
         return "finished"

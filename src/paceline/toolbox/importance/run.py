@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,6 @@ from paceline.api.loading import find_target
 from paceline.engine.compute_thread import compute_thread
 from paceline.errors import OptionError, PromptError
 from paceline.models.progress import shows_bars, step_progress
-from paceline.models.storage import explain_os_errors
 from paceline.models.unquantized import resolve_unquantized
 from paceline.native.arrays import Tokens
 from paceline.native.header import ModelFiles
@@ -24,12 +23,12 @@ from paceline.native.vocabulary import Vocabulary
 from paceline.options import LoadOptions
 from paceline.options.base import unknown_option
 from paceline.options.imatrix import ImatrixOptions
+from paceline.textfiles import read_text
 from paceline.toolbox.importance.formats import read_matrix, write_dat, write_gguf
 from paceline.toolbox.importance.matrix import DEFAULT_CHUNK_SIZE, Matrix
 from paceline.toolbox.importance.meter import open_meter
 from paceline.toolbox.importance.statistics import TensorStatistics, describe
 from paceline.toolbox.output import atomic_output, check_output
-from paceline.toolbox.text import decode_text
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +66,11 @@ def imatrix(
         keywords: Those of `ImatrixOptions` and `LoadOptions`. `ctx_size` is a chunk's length.
     """
     options, load = _parse({"model": model, "file": file, "output": output} | keywords)
+    writes = load is not None or not options.show_statistics
+    if writes:
+        check_output(
+            options.output, filter(None, [options.file, *options.in_file]), force=options.force
+        )
     chunk_size = (load and load.ctx_size) or DEFAULT_CHUNK_SIZE
     earlier = [read_matrix(path, chunk_size) for path in options.in_file]
     matrix = Matrix(chunk_size if load else earlier[0].chunk_size)
@@ -74,14 +78,13 @@ def imatrix(
         matrix.merge(each)
 
     perplexity = error = None
-    writes = load is not None or not options.show_statistics
     if load and options.file:
         losses = _measure(matrix, options.file, options, load, shows_bars(progress))
         if losses.size:
             perplexity = float(np.exp(losses.mean()))
             error = perplexity * float(losses.std(ddof=1)) / math.sqrt(losses.size)
     elif writes:
-        _save(matrix, options.output, options, [])
+        _save(matrix, options.output, options, options.in_file, force=options.force)
     if partly := sum(not entry.counts.all() for entry in matrix.entries.values()):
         logger.warning("%d tensors have experts that no token chose; use more varied text.", partly)
     return ImatrixResult(
@@ -119,28 +122,32 @@ def _measure(
     matrix: Matrix, file: Path, options: ImatrixOptions, load: LoadOptions, shown: bool
 ) -> NDArray[np.float64]:
     """Save the matrix as it grows, and return the losses that make up the perplexity."""
-    with explain_os_errors("read the text"):
-        text = decode_text(file.read_bytes(), str(file))
+    text = read_text(file)
     files = _find_model(load, shown)
-    inputs = [file, *files.paths, *(Path(each.path).expanduser() for each in load.lora_files)]
+    adapters = (Path(each.path).expanduser() for each in load.lora_files)
+    inputs = [file, *files.paths, *adapters, *options.in_file]
     unfinished = Path(f"{options.output}.partial")
-    with explain_os_errors(f"write {options.output}"):
-        for path in (options.output, unfinished):
-            check_output(path, [*inputs, *options.in_file])
+    check_output(unfinished, inputs, force=True)  # an interrupted run's is replaced
     matrix.datasets.append(os.fsencode(file.name).decode(errors="replace"))
     losses = []
-    with open_meter(files, load, options, matrix) as meter:
+    with (
+        atomic_output(options.output, inputs, force=options.force) as draft,
+        open_meter(files, load, options, matrix) as meter,
+    ):
         chunks = _cut(text, meter.model.vocabulary, matrix.chunk_size, options)
+        snapshots = _snapshot_paths(matrix.chunks, len(chunks), options)
+        for path in snapshots.values():
+            check_output(path, inputs, force=options.force)
         with step_progress("Measuring chunks", len(chunks), shown=shown) as report:
             for done, chunk in enumerate(chunks, 1):
                 losses.append(compute_thread.call(partial(meter.measure, chunk)))
                 matrix.chunks += 1
                 if matrix.chunks % options.output_frequency == 0:
-                    _save(matrix, unfinished, options, inputs)
-                if options.save_frequency and matrix.chunks % options.save_frequency == 0:
-                    _save(matrix, Path(f"{options.output}.at_{matrix.chunks}"), options, inputs)
+                    _save(matrix, unfinished, options, inputs, force=True)
+                if snapshot := snapshots.get(matrix.chunks):
+                    _save(matrix, snapshot, options, inputs, force=options.force)
                 report(done)
-    _save(matrix, options.output, options, inputs)
+        _WRITERS[options.chosen_format](matrix, draft)
     unfinished.unlink(missing_ok=True)
     return np.concatenate(losses)
 
@@ -167,6 +174,14 @@ def _cut(text: str, vocabulary: Vocabulary, size: int, options: ImatrixOptions) 
     return chunks[: options.chunks] if options.chunks > 0 else chunks
 
 
-def _save(matrix: Matrix, out: Path, options: ImatrixOptions, inputs: list[Path]) -> None:
-    with atomic_output(out, [*inputs, *options.in_file]) as draft:
+def _snapshot_paths(earlier: int, count: int, options: ImatrixOptions) -> dict[int, Path]:
+    """The files that `save_frequency` asks for, by how many chunks they hold."""
+    every, totals = options.save_frequency, range(earlier + 1, earlier + count + 1)
+    return {n: Path(f"{options.output}.at_{n}") for n in totals if every and n % every == 0}
+
+
+def _save(
+    matrix: Matrix, out: Path, options: ImatrixOptions, inputs: Iterable[Path], *, force: bool
+) -> None:
+    with atomic_output(out, inputs, force=force) as draft:
         _WRITERS[options.chosen_format](matrix, draft)
