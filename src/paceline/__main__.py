@@ -1,3 +1,23 @@
-from paceline.cli.main import main
+"""The entry point of the `paceline` command."""
 
-main()
+import os
+import signal
+from typing import NoReturn
+
+from paceline.cli.statuses import INTERRUPTED
+
+
+def main() -> NoReturn:
+    # The imports take most of a second. A KeyboardInterrupt in one would print a traceback, or be
+    # turned into an ImportError by an extension module, and there is nothing to clean up yet.
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    from paceline.cli.main import main as run_command
+
+    signal.signal(signal.SIGINT, handler)
+    run_command()
+
+
+if __name__ == "__main__":
+    main()

@@ -80,6 +80,28 @@ def test_a_pipe_comes_before_the_argument(tiny):
     assert ignored["logprobs"] == as_json(tiny(), "question")["logprobs"]
 
 
+def test_a_raw_prompt_keeps_its_line_ends(tiny, tmp_path):
+    text = "a\r\nb\r\nc\rd\r\n"
+    expected = as_json(tiny(), "--raw", "-p", text)["logprobs"]
+    (tmp_path / "prompt.txt").write_bytes(text.encode())
+    assert as_json(tiny(), "--raw", "-f", tmp_path / "prompt.txt")["logprobs"] == expected
+    assert as_json(tiny(), "--raw", stdin=text.encode("utf-16"))["logprobs"] == expected
+
+
+def test_every_file_is_read_in_order(tiny, tmp_path):
+    (first := tmp_path / "a.md").write_text("one\n")
+    (last := tmp_path / "b.md").write_text("three\n")
+    together = as_json(tiny(), "-f", first, "-f", "-", "-f", last, "four", stdin=b"two")
+    assert together["logprobs"] == as_json(tiny(), "one\n\ntwo\n\nthree\n\nfour")["logprobs"]
+
+
+def test_a_second_model_is_not_taken_for_the_prompt(tiny):
+    models = str(tiny()), str(tiny(noise=0.03))
+    result = CliRunner().invoke(cli, ["run", *models, "a"])
+    assert result.exit_code == 2
+    assert "Give one model, not both {} and {}.".format(*models) in result.stderr
+
+
 def test_flags_beat_variables_and_take_llama_cpps_spellings(tiny):
     def start_up(*flags, **variables):
         return run(*flags, "a", "-n", "1", **variables).stderr

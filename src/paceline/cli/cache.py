@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from paceline import CachedConversation, clear_conversations, list_conversations
+from paceline.cli.flags import Command
 from paceline.models.storage import format_size
 
 _EXAMPLES = """\b
@@ -17,7 +18,7 @@ Examples:
 """
 
 
-@click.command(epilog=_EXAMPLES)
+@click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("action", type=click.Choice(["list", "clear"]), default="list")
 @click.option(
     "--prompt-cache-dir",

@@ -4,17 +4,18 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import click
 
 from paceline import LLM
 from paceline.cli.flags import Command
+from paceline.cli.inputs import STDIN, has_pipe, read_input
 from paceline.cli.loading import loads_model, read_load_flags
-from paceline.toolbox.text import decode_text
 
-_file = click.option("-f", "--file", help="Read a text from each line; - is standard input.")
+_file = click.option(
+    "-f", "--file", "files", multiple=True, help="Read a text from each line; - is standard input."
+)
 _truncate = click.option("--truncate", is_flag=True, help="Cut texts that are too long.")
 
 
@@ -26,7 +27,7 @@ _truncate = click.option("--truncate", is_flag=True, help="Cut texts that are to
 @click.option("--dimensions", type=int, help="Keep only the first N values.")
 def embed(
     arguments: tuple[str, ...],
-    file: str | None,
+    files: tuple[str, ...],
     truncate: bool,
     dimensions: int | None,
     **values: Any,
@@ -38,7 +39,7 @@ def embed(
       paceline embed model.gguf < sentences.txt > vectors.jsonl
     """
     keywords, words = read_load_flags(arguments, values)
-    texts = _texts(words, file)
+    texts = _texts(words, files)
     keywords["embedding"] = True
     with LLM(**keywords) as llm:
         if keywords.get("pooling") == "none":
@@ -58,7 +59,7 @@ def embed(
 @click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 def rerank(
     arguments: tuple[str, ...],
-    file: str | None,
+    files: tuple[str, ...],
     truncate: bool,
     top_n: int | None,
     as_json: bool,
@@ -72,7 +73,7 @@ def rerank(
     keywords, words = read_load_flags(arguments, values)
     if not words:
         raise click.UsageError("Give a query after the model.")
-    documents = _texts(words[1:], file)
+    documents = _texts(words[1:], files)
     keywords["rerank"] = True
     with LLM(**keywords) as llm:
         ranked = llm.rerank(words[0], documents, top_n=top_n, truncate=truncate)
@@ -84,13 +85,11 @@ def rerank(
         click.echo(f"{each.score:.4f}\t{each.document}")
 
 
-def _texts(given: Sequence[str], file: str | None) -> list[str]:
-    """Those on the command line, then the lines that are not blank."""
-    content = ""
-    if file not in (None, "-"):
-        content = decode_text(Path(str(file)).read_bytes(), str(file))
-    elif sys.stdin is not None and (file or not (given or sys.stdin.isatty())):
-        content = decode_text(sys.stdin.buffer.read(), "standard input")
-    if texts := [*given, *filter(str.strip, content.split("\n"))]:
+def _texts(given: Sequence[str], files: Sequence[str]) -> list[str]:
+    """Those on the command line, then the files' lines that are not blank."""
+    if not given and not files and has_pipe():
+        files = [STDIN]
+    lines = (line for name in files for line in read_input(name).split("\n"))
+    if texts := [*given, *filter(str.strip, lines)]:
         return texts
     raise click.UsageError("Give texts as arguments, or one on each line of a file or a pipe.")

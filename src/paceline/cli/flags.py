@@ -1,6 +1,5 @@
 """Flags and LLAMA_ARG_ variables, made from the option classes."""
 
-import difflib
 import json
 import os
 import re
@@ -13,44 +12,84 @@ import click
 
 from paceline.errors import OptionError
 from paceline.options import Options
-from paceline.options.base import SWITCH_WORDS, flag_of
+from paceline.options.base import SWITCH_WORDS, flag_of, listed
+from paceline.options.suggestions import hint
 
 _PREFIX = "LLAMA_ARG_"
 _LOGIT_BIAS = re.compile(r"(\d{1,10})([+-](?:inf|\d+(?:\.\d*)?|\.\d+))")
 _METAVARS = {int: "N", float: "X"}
 _PAIRS = {"spec_replace": "TARGET DRAFT", "control_vector_layer_range": "START END"}
+# The options that name a model, a file or a text to use, as opposed to a setting.
+_NAMES_CONTENT = re.compile(r"(model|mmproj|hf|repo|url|file|template|grammar|schema|regex)$")
+_KWARGS = "chat_template_kwargs"  # repeated, its objects are merged, as in llama-server
 _ESCAPE = re.compile(r"""\\(x[0-7][0-9a-fA-F]|[nrt'"\\])""")
 
 
 class Command(click.Command):
-    """Reads flags as llama.cpp does: `_` is `-` in a long one, and short ones are never bundled."""
+    """Reads flags as llama.cpp does: `_` is `-` in a long one, and short ones are never bundled.
+
+    A flag that holds one value is refused if it is given two, where click would drop the first.
+    """
+
+    last_setting_wins = False
+    """Whether to follow llama-server, where a later setting overrides an earlier one. A warning
+    then goes to `ctx.meta["warnings"]`. Two models, templates or files are still refused."""
 
     def takes_value(self, ctx: click.Context) -> dict[str, int]:
         """How many values follow each flag."""
-        return {
-            flag: 0 if param.is_flag else param.nargs
-            for param in self.get_params(ctx)
-            if isinstance(param, click.Option)
-            for flag in (*param.opts, *param.secondary_opts)
-        }
+        return {flag: 0 if each.is_flag else each.nargs for flag, each in self._flags(ctx).items()}
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        args, values_due, takes_value = list(args), 0, self.takes_value(ctx)
+        args, values_due = list(args), 0
+        flags, takes_value = self._flags(ctx), self.takes_value(ctx)
+        given: dict[click.Option, list[str]] = {}
         for index, arg in enumerate(args):
             if arg == "--" and not values_due:
                 break
             if values_due or not arg.startswith("-") or arg == "-":
                 values_due = max(values_due - 1, 0)
                 continue
-            flag, equals, value = arg.partition("=")
-            flag = flag.replace("_", "-")
-            if flag not in takes_value:
-                close = difflib.get_close_matches(flag, takes_value, n=1)
-                hint = f"; did you mean {close[0]}?" if close else "."
-                raise click.UsageError(f"Unknown option {arg.partition('=')[0]!r}{hint}")
+            typed, equals, value = arg.partition("=")
+            flag = typed.replace("_", "-")
+            if flag not in flags:
+                raise _unknown_flag(typed, flags)
             args[index] = flag + equals + value
             values_due = max(takes_value[flag] - bool(equals), 0)
+            words = [flag, *([value] if equals else []), *args[index + 1 : index + 1 + values_due]]
+            if (option := flags[flag]) in given and not option.multiple:
+                self._check_repeat(ctx, option, given[option], words)
+            given[option] = words
         return super().parse_args(ctx, args)
+
+    def _flags(self, ctx: click.Context) -> dict[str, click.Option]:
+        return {
+            flag: param
+            for param in self.get_params(ctx)
+            if isinstance(param, click.Option)
+            for flag in (*param.opts, *param.secondary_opts)
+        }
+
+    def _check_repeat(
+        self, ctx: click.Context, option: click.Option, earlier: list[str], later: list[str]
+    ) -> None:
+        """Each list is a flag as it was spelled, and its values."""
+        is_reversed = (earlier[0] in option.secondary_opts) != (later[0] in option.secondary_opts)
+        if earlier[1:] == later[1:] and not is_reversed:
+            return
+        if option.name == "hf_token":  # a secret stays out of logs
+            earlier, later = [earlier[0], "..."], [later[0], "..."]
+        first, second = (f"{' '.join(words)!r:.200}" for words in (earlier, later))
+        if not self.last_setting_wins or _NAMES_CONTENT.search(option.name or ""):
+            raise click.UsageError(f"Give {first} or {second}, not both.")
+        ctx.meta.setdefault("warnings", []).append(f"{second} overrides {first}.")
+
+
+def _unknown_flag(typed: str, flags: Iterable[str]) -> click.UsageError:
+    def keyword(flag: str) -> str:
+        return flag.lstrip("-").replace("-", "_")
+
+    known = {keyword(flag): flag for flag in flags}
+    return click.UsageError(f"Unknown option {typed!r}{hint(keyword(typed), known)}")
 
 
 class FlagSet:
@@ -89,7 +128,7 @@ class FlagSet:
         return click.Option(
             [name, own, *aliases],
             default=None,
-            multiple=typing.get_origin(field.annotation) is tuple,
+            multiple=typing.get_origin(field.annotation) is tuple or name == _KWARGS,
             nargs=2 if name in _PAIRS else 1,
             metavar=_PAIRS.get(name) or _metavar(field.annotation),
             help=description,
@@ -139,6 +178,15 @@ def _read_json(name: str, text: str) -> Any:
         raise OptionError(f"Invalid {name} {text!r:.80}: it is not JSON.") from None
 
 
+def _merge_objects(name: str, texts: str | tuple[str, ...]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for text in listed(texts):
+        if not isinstance(value := _read_json(name, text), dict):
+            raise OptionError(f"Invalid {name} {text!r:.80}: it should be a JSON object.")
+        merged |= value
+    return merged
+
+
 def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), text)
 
@@ -147,5 +195,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "spec_replace": lambda pairs: [tuple(map(_unescape, pair)) for pair in pairs],
     "logit_bias": _read_logit_bias,
     "dry_sequence_breakers": lambda texts: [text for text in texts if text != "none"],
-    **{name: partial(_read_json, name) for name in ("chat_template_kwargs", "json_schema")},
+    "json_schema": partial(_read_json, "json_schema"),
+    _KWARGS: partial(_merge_objects, _KWARGS),
 }

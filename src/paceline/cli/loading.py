@@ -52,6 +52,9 @@ def read_load_flags(
     # With a model in a variable, a lone argument is a prompt unless it names a model.
     if not named and rest and (not from_variable or len(rest) > 1 or _names_a_model(rest[0])):
         named = {"model": rest.pop(0)}
+    if others := [word for word in rest if word.endswith(".gguf") and os.access(word, os.F_OK)]:
+        first = next(iter(named.values()), None) or "the model in the environment"
+        raise click.UsageError(f"Give one model, not both {first} and {others[0]}.")
     if not named and not from_variable:
         raise click.UsageError("Name a model: a GGUF file, a folder, or owner/repo[:QUANT].")
     if named:

@@ -54,13 +54,24 @@ def main() -> NoReturn:
         _fail(error.format_message(), error.exit_code)
     except PacelineError as error:
         _fail(str(error), MISUSED if isinstance(error, OptionError) else FAILED)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         sys.exit(INTERRUPTED)
     except OSError as error:
-        # Python would try the failed write again at exit, and complain at length.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror}.", FAILED)
+        _fail(_describe(error), FAILED)
     sys.exit(status if isinstance(status, int) else 0)
+
+
+def _describe(error: OSError) -> str:
+    cause = f"{error.strerror or error}".removesuffix(".")
+    try:
+        # If it was a write to stdout that failed, so does one of these, buffered or not.
+        sys.stdout.flush()
+        os.write(1, b"")
+    except OSError:
+        # Python would try it once more at exit, and complain at length.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return f"{error.filename or 'Cannot write the output'}: {cause}."
+    return f"{error.filename}: {cause}." if error.filename else f"{cause}."
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -7,7 +7,6 @@ import select
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, TextIO
 
 import click
@@ -15,11 +14,11 @@ import click
 from paceline import LLM, Audio, Image, Message, Reply, Stream, TokenLogprob
 from paceline.cli.display import show
 from paceline.cli.flags import Command, FlagSet
+from paceline.cli.inputs import STDIN, has_pipe, read_input
 from paceline.cli.loading import loads_model, read_load_flags
 from paceline.cli.statuses import INTERRUPTED
 from paceline.errors import PromptError
 from paceline.options import RequestOptions
-from paceline.toolbox.text import decode_text
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,13 @@ _request_flags = FlagSet(RequestOptions)
 @click.command(cls=Command)
 @click.argument("arguments", nargs=-1, metavar="MODEL [PROMPT]")
 @click.option("-p", "--prompt", help="The prompt; standard input is then left alone.")
-@click.option("-f", "--file", help="Read the prompt from a file; - is standard input.")
+@click.option(
+    "-f",
+    "--file",
+    "files",
+    multiple=True,
+    help="Read the prompt from files, in order; - is standard input.",
+)
 @click.option("-sys", "--system-prompt", "--system", help="A system message to begin with.")
 @click.option("--image", multiple=True, metavar="FILE", help="An image to put before the prompt.")
 @click.option("--audio", multiple=True, metavar="FILE", help="Audio to put before it.")
@@ -42,7 +47,7 @@ _request_flags = FlagSet(RequestOptions)
 def run(
     arguments: tuple[str, ...],
     prompt: str | None,
-    file: str | None,
+    files: tuple[str, ...],
     system_prompt: str | None,
     image: tuple[str, ...],
     audio: tuple[str, ...],
@@ -65,7 +70,7 @@ def run(
     if raw and system_prompt is not None:
         raise click.UsageError("--system-prompt needs the chat template, which --raw skips.")
     words_given = " ".join(filter(None, [prompt, *words]))
-    text = _read_prompt(words_given, file, raw=raw, reads_pipe=prompt is None)
+    text = _read_prompt(words_given, files, raw=raw, reads_pipe=prompt is None)
     if text is None and (raw or as_json):
         raise click.UsageError("--raw and --json need a prompt.")
     media: list[Image | Audio] = [*map(Image, image), *map(Audio, audio)]
@@ -91,21 +96,19 @@ def _user(text: str, media: Sequence[Image | Audio]) -> Message:
     return {"role": "user", "content": [*media, text] if media else text}
 
 
-def _read_prompt(words: str, file: str | None, *, raw: bool, reads_pipe: bool) -> str | None:
-    """None if there is a terminal to chat on."""
-    is_terminal = sys.stdin is not None and sys.stdin.isatty()
-    if file not in (None, "-"):
-        text = decode_text(Path(str(file)).read_bytes(), str(file))
-    elif sys.stdin is not None and (file or (reads_pipe and not is_terminal)):
+def _read_prompt(words: str, files: Sequence[str], *, raw: bool, reads_pipe: bool) -> str | None:
+    """The files or the pipe, and then the words. None if there is a terminal to chat on."""
+    if not files and not words and sys.stdin is not None and sys.stdin.isatty():
+        return None
+    if not files and reads_pipe and has_pipe():
         if words and _is_silent(sys.stdin):
             logger.warning("Waiting for standard input; give the prompt with -p to ignore it.")
-        text = decode_text(sys.stdin.buffer.read(), "standard input")
-    elif words or not is_terminal:
-        text = ""
-    else:
-        return None
-    # A file's last newline is the editor's, but raw text is continued just as it stands.
-    parts = [text if raw and not words else text.rstrip("\n"), words]
+        files = [STDIN]
+    texts = [read_input(name, keep_line_ends=raw) for name in files]
+    # A file's last newline is the editor's, but raw text is continued just as it ends.
+    parts = [*(text.rstrip("\r\n") for text in texts), words]
+    if raw and texts and not words:
+        parts[-2] = texts[-1]
     if not any(part.strip() for part in parts):
         raise PromptError("The prompt is empty.")
     return "\n\n".join(filter(None, parts))
