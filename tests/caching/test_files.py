@@ -179,7 +179,7 @@ def test_a_cut_or_a_flipped_bit_anywhere_is_refused(refusal, share, in_header, b
 def test_other_files_are_refused_with_the_reason(refusal):
     good, reason = refusal
     assert "not one of Paceline's" in reason(b"qsgg" + bytes(99))
-    assert "has format 2" in reason(good[:8] + b"\2" + good[9:])
+    assert "has format 3" in reason(good[:8] + b"\3" + good[9:])
     assert "past its end" in reason(good + b"\n")
 
 

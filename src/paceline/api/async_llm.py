@@ -2,27 +2,29 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, Literal, Self, TypeVar, overload
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from typing import Any, Literal, Self, overload
 
 from paceline.api.base import BaseLLM
-from paceline.api.batch import Outcome, Progress, open_batch
+from paceline.api.batch import Progress, open_batch
 from paceline.api.conversations import SlotFile
 from paceline.api.embedder import Inputs
 from paceline.api.prompts import Conversation, Messages, Prompt
 from paceline.api.streams import AsyncStream, deliver_to
+from paceline.api.submission import Submission
+from paceline.cancellation import run_cancellable
 from paceline.embedding.ranking import Ranked
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
 from paceline.native.arrays import Rows
 from paceline.native.hidden import Tap
 
-Result = TypeVar("Result")
-
 
 class AsyncLLM(BaseLLM):
-    """`LLM` for asyncio. Concurrent calls share passes, and cancelling a task ends its request."""
+    """`LLM` for asyncio. Concurrent calls share passes, and cancelling a task ends its request.
+
+    Prompts are rendered and tokenized, and grammars compiled, on other threads.
+    """
 
     @classmethod
     async def load(cls, model: str | os.PathLike[str] | None = None, **options: Any) -> Self:
@@ -31,22 +33,19 @@ class AsyncLLM(BaseLLM):
 
     async def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """Continue a text, or a list of token ids."""
-        async with await self._aside(self._starter(prompt, options, streams=False)) as stream:
-            return await stream.result()
+        return await self._reply(prompt, options)
 
     def stream(self, prompt: Prompt, **options: Any) -> AsyncStream:
-        """As `generate`, a chunk at a time. The request starts at once."""
-        return self._starter(prompt, options, streams=True)()
+        """As `generate`, a chunk at a time. A bad prompt raises when the stream is read."""
+        return self._stream(_copy(prompt), options)
 
     async def chat(self, messages: Conversation, **options: Any) -> Reply:
         """Reply to a conversation, written down by the model's chat template."""
-        start = self._starter(Messages(messages), options, streams=False)
-        async with await self._aside(start) as stream:
-            return await stream.result()
+        return await self._reply(Messages(messages), options)
 
     def stream_chat(self, messages: Conversation, **options: Any) -> AsyncStream:
-        """As `chat`, a chunk at a time. The request starts at once."""
-        return self._starter(Messages(messages), options, streams=True)()
+        """As `chat`, a chunk at a time. Bad messages raise when the stream is read."""
+        return self._stream(Messages(_copy(messages)), options)
 
     @overload
     async def generate_many(
@@ -156,25 +155,39 @@ class AsyncLLM(BaseLLM):
         """A copy of the token embeddings, as floats: a row for each token."""
         return await asyncio.to_thread(self._runtime.embedding_matrix)
 
-    async def save_conversation(self, cache_key: str) -> int:
+    async def save_conversation(self, cache_key: str, *, cache_salt: str | None = None) -> int:
         """Write its file in the `prompt_cache_dir` now, and return the number of its tokens."""
-        return await asyncio.to_thread(self._runtime.conversations.save, cache_key)
+        return await asyncio.to_thread(
+            self._runtime.conversations.save, cache_key, scope=self._scope(cache_salt)
+        )
 
-    async def discard_conversation(self, cache_key: str) -> bool:
+    async def discard_conversation(self, cache_key: str, *, cache_salt: str | None = None) -> bool:
         """Forget it, in memory and on disk. False if there was none."""
-        return await asyncio.to_thread(self._runtime.conversations.discard, cache_key)
+        return await asyncio.to_thread(
+            self._runtime.conversations.discard, cache_key, scope=self._scope(cache_salt)
+        )
 
-    async def save_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+    async def save_slot(
+        self, slot: int, path: str | os.PathLike[str], *, cache_salt: str | None = None
+    ) -> SlotFile:
         """Write what a slot holds to a file. A reply's `stats.slot` tells which it had."""
-        return await asyncio.to_thread(self._runtime.conversations.save_slot, slot, path)
+        return await asyncio.to_thread(
+            self._runtime.conversations.save_slot, slot, path, scope=self._scope(cache_salt)
+        )
 
-    async def restore_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+    async def restore_slot(
+        self, slot: int, path: str | os.PathLike[str], *, cache_salt: str | None = None
+    ) -> SlotFile:
         """Put such a file into a slot. If it is refused, the slot stays as it was."""
-        return await asyncio.to_thread(self._runtime.conversations.restore_slot, slot, path)
+        return await asyncio.to_thread(
+            self._runtime.conversations.restore_slot, slot, path, scope=self._scope(cache_salt)
+        )
 
-    async def erase_slot(self, slot: int) -> int:
+    async def erase_slot(self, slot: int, *, cache_salt: str | None = None) -> int:
         """Forget what a slot holds, and return the number of its tokens."""
-        return await asyncio.to_thread(self._runtime.conversations.erase_slot, slot)
+        return await asyncio.to_thread(
+            self._runtime.conversations.erase_slot, slot, scope=self._scope(cache_salt)
+        )
 
     async def close(self) -> None:
         """Cancel what is running, and free the model."""
@@ -186,27 +199,28 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _starter(
-        self, prompt: Prompt | Messages, keywords: dict[str, Any], *, streams: bool
-    ) -> Callable[[], AsyncStream]:
+    async def _reply(self, prompt: Prompt | Messages, keywords: dict[str, Any]) -> Reply:
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        submission = Submission(self._runtime, deliver_to(events))
+        async with AsyncStream(self, submission, events) as stream:
+            await run_cancellable(
+                lambda: submission.submit(prompt, self._runtime.options(keywords))
+            )
+            return await stream.result()
+
+    def _stream(self, prompt: Prompt | Messages, keywords: dict[str, Any]) -> AsyncStream:
         events: asyncio.Queue[Event] = asyncio.Queue()
         options, deliver = self._runtime.options(keywords), deliver_to(events)
+        submission = Submission(self._runtime, deliver, streams=True)
 
-        def start() -> AsyncStream:
-            request = self._runtime.submit(prompt, options, deliver, streams=streams)
-            return AsyncStream(self, self._runtime, request, events)
+        def submit() -> None:
+            try:
+                submission.submit(prompt, options)
+            except Exception as error:
+                deliver(error)
 
-        return start
-
-    async def _aside(self, start: Callable[[], Result]) -> Result:
-        """Media take long to fetch and decode, so a model that has them starts on a thread."""
-        if not self._runtime.chat.media:
-            return start()
-        starting = asyncio.ensure_future(asyncio.to_thread(start))
-        try:
-            return await asyncio.shield(starting)
-        finally:
-            await asyncio.wait([starting])  # what has been started can then be cancelled
+        asyncio.get_running_loop().run_in_executor(None, submit)
+        return AsyncStream(self, submission, events)
 
     async def _many(
         self,
@@ -217,18 +231,22 @@ class AsyncLLM(BaseLLM):
         *,
         is_chat: bool,
     ) -> list[Any]:
-        outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
-        with open_batch(
-            self._runtime, items, keywords, deliver_to(outcomes), progress, is_chat=is_chat
-        ) as batch:
+        ended: asyncio.Queue[int] = asyncio.Queue()
+        options = await asyncio.to_thread(self._runtime.options, keywords)
+        with open_batch(self._runtime, items, options, deliver_to(ended), progress) as batch:
             with batch.reading():
                 async for item in _each(items):
-                    await self._aside(partial(batch.add, item))
+                    await run_cancellable(batch.add(Messages(item) if is_chat else item))
                     if batch.is_full:
-                        batch.receive(await outcomes.get())
+                        batch.receive(await ended.get())
             while batch.in_flight:
-                batch.receive(await outcomes.get())
+                batch.receive(await ended.get())
             return batch.results(return_errors)
+
+
+def _copy(prompt: Any) -> Any:
+    """The caller may go on to change its list while another thread still reads it."""
+    return list(prompt) if isinstance(prompt, list) else prompt
 
 
 async def _each(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:

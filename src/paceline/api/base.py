@@ -8,6 +8,7 @@ from typing import Any
 from paceline.api.info import ModelInfo
 from paceline.api.kinds import open_runtime
 from paceline.api.prompts import Conversation
+from paceline.caching.scope import cache_scope
 from paceline.drafting.protocol import Drafter
 from paceline.engine.results import Metrics
 from paceline.options import LoadOptions, RequestOptions
@@ -65,3 +66,7 @@ class BaseLLM:
         """End every running and waiting request, each with the reply that it has so far. A
         `_many` call that has prompts left to read raises `BatchError`."""
         self._runtime.cancel_all()
+
+    def _scope(self, cache_salt: str | None) -> str:
+        """That of requests with this salt, or else with the default one."""
+        return cache_scope("", self._runtime.options({"cache_salt": cache_salt}).cache_salt)

@@ -1,46 +1,53 @@
 """The bookkeeping of the `_many` calls, apart from how they wait."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from paceline.api.prompts import Messages
+from paceline.api.prompts import Messages, Prompt
 from paceline.api.runtime import Runtime
-from paceline.engine.request import Event, Request
+from paceline.api.submission import Submission
+from paceline.engine.request import Event
 from paceline.engine.results import Reply
 from paceline.errors import BatchError, PacelineError, PromptError
 from paceline.options import RequestOptions
 
 Progress: TypeAlias = bool | Callable[[int, int | None], object]
 """True for a bar on stderr, or a function of the number done and the total, if that is known."""
-Outcome: TypeAlias = tuple[int, Event]
 
 
 class Batch:
-    """Keeps a few prompts waiting behind the running ones, and no more."""
+    """Keeps a few prompts waiting behind the running ones, and no more.
+
+    `notify` is called, on any thread, with the index of each prompt that has its result. The caller
+    passes that to `receive`.
+    """
 
     def __init__(
         self,
         runtime: Runtime,
         options: RequestOptions,
-        deliver: Callable[[Outcome], None],
+        notify: Callable[[int], None],
         report: Callable[[int], object],
-        *,
-        is_chat: bool,
     ) -> None:
         self._runtime = runtime
         self._options = options
-        self._deliver = deliver
+        self._notify = notify
         self._report = report
-        self._is_chat = is_chat
         self._cancellations = runtime.cancellations
         self._interruption: Exception | None = None
         self._results: list[Any] = []
-        self.in_flight: dict[int, Request] = {}
+        self.in_flight: dict[int, Submission] = {}
 
     @property
     def is_full(self) -> bool:
         return len(self.in_flight) >= 2 * self._runtime.parallel
+
+    @property
+    def so_far(self) -> list[Any]:
+        """The reply or error of each prompt that was read, or None if it has neither yet."""
+        return list(self._results)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -50,33 +57,33 @@ class Batch:
         except Exception as error:
             self._interruption = error
 
-    def add(self, item: Any) -> None:
-        if self._is_cancelled:
-            raise PacelineError("The model was told to cancel, or closed.")
+    def add(self, prompt: Prompt | Messages) -> Callable[[], None]:
+        """Give a prompt its place. The function that is returned submits it, on any thread."""
         index = len(self._results)
+
+        def end(event: Event) -> None:
+            self._results[index] = event if isinstance(event, Exception) else event.reply
+            self._notify(index)
+
+        def submit() -> None:
+            try:
+                submission.submit(prompt, self._options)
+            except Exception as error:
+                end(error)
+
+        submission = Submission(self._runtime, end)
+        if self._runtime.cancellations != self._cancellations:
+            raise PacelineError("The model was told to cancel, or closed.")
         self._results.append(None)
-        try:
-            prompt = Messages(item) if self._is_chat else item
-            self.in_flight[index] = self._runtime.submit(
-                prompt, self._options, lambda event: self._deliver((index, event))
-            )
-        except PacelineError as error:
-            self.receive((index, error))
-        if self._is_cancelled:  # in the meantime, and so perhaps without this request
-            self.cancel()
+        self.in_flight[index] = submission
+        return submit
 
     def cancel(self) -> None:
-        for request in self.in_flight.values():
-            self._runtime.cancel(request)
+        for submission in self.in_flight.values():
+            submission.cancel()
 
-    @property
-    def _is_cancelled(self) -> bool:
-        return self._runtime.cancellations != self._cancellations
-
-    def receive(self, outcome: Outcome) -> None:
-        index, event = outcome
-        self.in_flight.pop(index, None)
-        self._results[index] = event if isinstance(event, Exception) else event.reply
+    def receive(self, index: int) -> None:
+        del self.in_flight[index]
         self._report(len(self._results) - len(self.in_flight))
 
     def results(self, return_errors: bool) -> list[Any]:
@@ -97,20 +104,22 @@ class Batch:
 def open_batch(
     runtime: Runtime,
     items: object,
-    keywords: dict[str, Any],
-    deliver: Callable[[Outcome], None],
+    options: RequestOptions,
+    notify: Callable[[int], None],
     progress: Progress,
-    *,
-    is_chat: bool,
 ) -> Iterator[Batch]:
-    """Cancels whatever is still in flight if the caller is interrupted."""
+    """If the caller is interrupted, its requests are cancelled and the exception gets `results`."""
     if isinstance(items, str | bytes):
         raise PromptError("A batch takes several prompts, not one string.")
-    options = runtime.options(keywords)
     with _reporter(progress, len(items) if isinstance(items, Sized) else None) as report:
-        batch = Batch(runtime, options, deliver, report, is_chat=is_chat)
+        batch = Batch(runtime, options, notify, report)
         try:
             yield batch
+        except (KeyboardInterrupt, asyncio.CancelledError) as interruption:
+            # No subclass will do: Python's exit status and asyncio's timeouts need the exact type.
+            vars(interruption)["results"] = batch.so_far
+            interruption.add_note("Its `results` has the replies that were finished.")
+            raise
         finally:
             batch.cancel()
 

@@ -14,12 +14,13 @@ from paceline.caching.cache import PromptCache
 from paceline.caching.conversation import Slot
 from paceline.caching.file import read_file, write_file
 from paceline.caching.origin import Origin
-from paceline.engine.compute_thread import compute_thread, fulfil
+from paceline.engine.compute_thread import compute_thread
 from paceline.engine.engine import Engine
 from paceline.engine.scheduler import Scheduler
 from paceline.errors import CacheError, OptionError
 from paceline.native.context import Context
 from paceline.options import RequestOptions
+from paceline.waiting import fulfil
 
 Result = TypeVar("Result")
 
@@ -33,8 +34,10 @@ class SlotFile:
 
 
 class Conversations:
-    """Each call waits for the request that is using its key or slot. Slot files are read and
-    written on the caller's thread, while the engine goes on."""
+    """Each call acts within a `cache_scope`, and waits for the request that has its key or slot.
+
+    Files are read and written on other threads, while the engine goes on.
+    """
 
     def __init__(
         self,
@@ -48,20 +51,26 @@ class Conversations:
         self._engine = engine
         self._kept_open = kept_open
 
-    def save(self, key: str) -> int:
-        return self._on_key(key, commands.save_key)
+    def save(self, key: str, *, scope: str) -> int:
+        wait = self._on_key(scope, key, commands.save_key)
+        return wait()
 
-    def discard(self, key: str) -> bool:
-        return self._on_key(key, commands.discard_key)
+    def discard(self, key: str, *, scope: str) -> bool:
+        wait = self._on_key(scope, key, commands.discard_key)
+        return wait()
 
-    def save_slot(self, index: int, path: str | os.PathLike[str]) -> SlotFile:
-        saved = self._on_slot(index, self._cache.slots.capture)
+    def save_slot(self, index: int, path: str | os.PathLike[str], *, scope: str) -> SlotFile:
+        saved = self._on_slot(index, lambda slot: commands.capture_slot(self._cache, scope, slot))
         return SlotFile(len(saved.tokens), write_file(Path(path).expanduser(), saved, self._origin))
 
-    def restore_slot(self, index: int, path: str | os.PathLike[str]) -> SlotFile:
+    def restore_slot(self, index: int, path: str | os.PathLike[str], *, scope: str) -> SlotFile:
         self._slot(index)
         saved = read_file(path := Path(path).expanduser(), self._origin)
         size, count = path.stat().st_size, len(saved.tokens)
+        if saved.scope != scope:
+            raise CacheError(
+                f"Cannot restore {path}: it was saved with another API key or cache_salt."
+            )
         if not self._context.model.adapters.can_make(saved.adapters):
             raise CacheError(f"Cannot restore {path}: it was saved with other adapters.")
         if count > (capacity := self._cache.slots.capacity):
@@ -71,8 +80,9 @@ class Conversations:
         self._on_slot(index, lambda slot: commands.restore_slot(self._cache, slot, saved), count)
         return SlotFile(count, size)
 
-    def erase_slot(self, index: int) -> int:
-        return self._on_slot(index, lambda slot: commands.erase_slot(self._cache, slot))
+    def erase_slot(self, index: int, *, scope: str) -> int:
+        wait = self._on_slot(index, lambda slot: commands.erase_slot(self._cache, scope, slot))
+        return wait()
 
     @cached_property
     def _origin(self) -> Origin:
@@ -92,10 +102,13 @@ class Conversations:
             lambda: action(slot),
         )
 
-    def _on_key(self, key: str, action: Callable[[PromptCache, str], Result]) -> Result:
+    def _on_key(
+        self, scope: str, key: str, action: Callable[[PromptCache, str, str], Result]
+    ) -> Result:
         RequestOptions.parse({"cache_key": key or ""})
         return self._when(
-            lambda scheduler: not scheduler.is_running(key), lambda: action(self._cache, key)
+            lambda scheduler: not scheduler.is_running(scope, key),
+            lambda: action(self._cache, scope, key),
         )
 
     def _when(self, is_due: Callable[[Scheduler], bool], action: Callable[[], Result]) -> Result:

@@ -81,7 +81,12 @@ class DiffusionRuntime(Runtime):
         return DiffusionEngine(self._context, self._masking, self._family.schedule)
 
     def _request(
-        self, prompt: Prompt | Messages, options: RequestOptions, listener: Listener, streams: bool
+        self,
+        prompt: Prompt | Messages,
+        options: RequestOptions,
+        listener: Listener,
+        streams: bool,
+        tenant: str,
     ) -> Request:
         self._check(options)
         own = {
@@ -89,7 +94,7 @@ class DiffusionRuntime(Runtime):
             "logit_bias": (*options.logit_bias, (self._masking.token, -math.inf)),
             "context_shift": False,
         }
-        return super()._request(prompt, options.model_copy(update=own), listener, streams)
+        return super()._request(prompt, options.model_copy(update=own), listener, streams, tenant)
 
     @property
     def embedder(self) -> Embedder:
@@ -100,6 +105,7 @@ class DiffusionRuntime(Runtime):
         in_order = {
             options.constraint_name: True,
             "a tool_choice that requires a call": options.tool_choice not in ("auto", "none"),
+            "prompt_logprobs": options.prompt_logprobs,
             "reasoning_budget": options.reasoning_budget > 0,
             "mirostat or adaptive_p": feedback_for(options) is not None,
         }

@@ -94,7 +94,12 @@ class Embedder:
             check_classifier(self._model)
 
     def embed(
-        self, inputs: Inputs, norm: Any = None, dimensions: Any = None, truncate: Any = False
+        self,
+        inputs: Inputs,
+        norm: Any = None,
+        dimensions: Any = None,
+        truncate: Any = False,
+        scope: str = "",
     ) -> Pending[Rows]:
         """The result has a row for each input, or is that row if one input came by itself."""
         if self.pooling in ("none", "rank"):
@@ -114,15 +119,17 @@ class Embedder:
             rows = normalize(np.ascontiguousarray(rows[:, :dimensions]), norm)
             return rows[0] if is_alone else rows
 
-        return Pending(self._submit(listed, truncate), finish)
+        return Pending(self._submit(listed, truncate, scope), finish)
 
-    def embed_tokens(self, inputs: Inputs, truncate: Any = False) -> Pending[list[Rows]]:
+    def embed_tokens(
+        self, inputs: Inputs, truncate: Any = False, scope: str = ""
+    ) -> Pending[list[Rows]]:
         if self.pooling != "none":
             raise OptionError(
                 f"The pooling is {self.pooling}; for a row for each token, load the model with "
                 "pooling none."
             )
-        return Pending(self._submit(_listed(inputs)[0], truncate), list)
+        return Pending(self._submit(_listed(inputs)[0], truncate, scope), list)
 
     def rerank(
         self, query: str, documents: Iterable[str], top_n: Any = None, truncate: Any = False
@@ -147,21 +154,21 @@ class Embedder:
         if self.batcher:
             self.batcher.fail_all(GenerationError("The request was cancelled."))
 
-    def _submit(self, inputs: Sequence[Any], truncate: Any) -> Job:
+    def _submit(self, inputs: Sequence[Any], truncate: Any, scope: str) -> Job:
         with self._kept_open():
             batcher, keep = self._start(), self._keep(truncate)
             names = (
                 ["The input"] if len(inputs) == 1 else map("Input {}".format, range(len(inputs)))
             )
             return batcher.submit(
-                [self._input(*each, keep) for each in zip(inputs, names, strict=True)]
+                [self._input(*each, keep, scope) for each in zip(inputs, names, strict=True)]
             )
 
-    def _input(self, given: Any, name: str, keep: int | None) -> Input:
+    def _input(self, given: Any, name: str, keep: int | None, scope: str) -> Input:
         parts = [given] if isinstance(given, Medium) else given
         if not has_media(parts):
             return self._framing.single(given, name, keep)
-        cells = self._prompts.of_parts(parts)
+        cells = self._prompts.of_parts(parts, scope)
         if not self._is_causal:  # a medium has passes of its own, which earlier text cannot see
             raise PromptError(f"{name} has media, which only a causal model can embed.")
         return self._framing.with_media(cells, name)

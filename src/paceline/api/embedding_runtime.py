@@ -67,7 +67,12 @@ class EmbeddingRuntime(Runtime):
         return _NoEngine()
 
     def _request(
-        self, prompt: Prompt | Messages, options: RequestOptions, listener: Listener, streams: bool
+        self,
+        prompt: Prompt | Messages,
+        options: RequestOptions,
+        listener: Listener,
+        streams: bool,
+        tenant: str,
     ) -> Request:
         job = "rerank" if self.embedder.pooling == "rank" else "embed"
         raise PromptError(f"This model cannot continue a text; it was loaded to {job}.")
@@ -102,4 +107,5 @@ class _NoEngine:
 
     def cancel(self, request: Request) -> None: ...
 
-    def step(self) -> None: ...
+    def step(self) -> bool:
+        return False

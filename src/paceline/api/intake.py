@@ -12,10 +12,12 @@ import numpy as np
 
 from paceline.api.chat_reader import ChatReader
 from paceline.api.loading import Loaded
-from paceline.api.prompts import Messages, Prompt, Prompts
-from paceline.caching.cache import Claim
+from paceline.api.prompts import Conversation, Messages, Prompt, Prompts
+from paceline.caching.conversation import Claim
+from paceline.caching.scope import cache_scope
 from paceline.chat import Chat, ChatTemplate, Turn
 from paceline.chat.boundaries import turn_ends
+from paceline.chat.template import own_template
 from paceline.drafting.chain import Bounds
 from paceline.drafting.forced import Forced
 from paceline.engine.output import Output
@@ -27,8 +29,9 @@ from paceline.native.cells import text_end, text_of
 from paceline.native.model import Model
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.speculation import meant_by
+from paceline.sampling.budget import ThinkingBudget
 from paceline.sampling.constraint import Constraint
-from paceline.sampling.grammars import requested_grammar
+from paceline.sampling.grammars import Grammar, requested_grammar
 from paceline.sampling.lexicon import Lexicon
 from paceline.sampling.sampler import Sampler
 
@@ -46,6 +49,7 @@ _FILE_DEFAULTS = {
 _RENDER_ARGUMENTS = {"self", "messages"}
 _FORMS = ("json_schema", "response_format", "grammar", "regex")  # a request's own replaces any
 _NEVER_KEPT = 4  # tokens at the end of a context, so that a shift has some to drop
+_MOST_LOGPROBS = 2**22  # in a reply, alternatives included, which then takes about 600 MB
 
 
 class Intake:
@@ -59,7 +63,7 @@ class Intake:
     ) -> None:
         self._sampler = sampler
         self._loaded = loaded
-        self._model = loaded.context.model
+        self._model = model = loaded.context.model
         self._vocabulary = vocabulary = self._model.vocabulary
         self._load_options = options
         self._defaults = _file_defaults(self._model) | defaults.given()
@@ -67,7 +71,7 @@ class Intake:
         self.prompts = Prompts(loaded)
         self.chat = Chat(
             ChatTemplate(
-                template or self._model.chat_template,
+                template or own_template(model.chat_template(), model.chat_template("tool_use")),
                 bos_token=vocabulary.spelling(vocabulary.bos),
                 eos_token=vocabulary.spelling(vocabulary.eos),
                 jinja=options.jinja,
@@ -102,7 +106,12 @@ class Intake:
     def check_defaults(self) -> None:
         """So that a fault in them shows at load, and not in every request."""
         options = self.options({})
-        _constraint(self._lexicon(frozenset()), 0, options, None)
+        _constraint(self._lexicon(frozenset()), 0, options, requested_grammar(options), None)
+
+    def turn(self, messages: Conversation, options: RequestOptions, scope: str) -> Turn:
+        if media := self._loaded.media:
+            return self.chat.turn(messages, options, check_medium=partial(media.check, scope=scope))
+        return self.chat.turn(messages, options)
 
     def request(
         self,
@@ -111,17 +120,18 @@ class Intake:
         listener: Listener,
         *,
         streams: bool,
+        tenant: str,
     ) -> Request:
-        turn = None
+        turn, scope = None, cache_scope(tenant, options.cache_salt)
         if isinstance(prompt, Messages):
-            turn = self.chat.turn(prompt.conversation, options)
+            turn = self.turn(prompt.conversation, options, scope)
             self.prompts.check_length(turn.text)
-            tokens, media = self.prompts.of_turn(turn, self._loaded.ctx_size)
+            tokens, media = self.prompts.of_turn(turn, scope, self._loaded.ctx_size)
             if turn.parser:
                 # It reads step by step, since a whole reply at once would hold the others up.
                 listener, streams = ChatReader(turn.parser, listener, streams=streams), True
         else:
-            tokens, media = self.prompts.of_raw(prompt, options)
+            tokens, media = self.prompts.of_raw(prompt, options, scope)
         if not len(tokens):
             raise PromptError("The prompt is empty.")
         encoder_input = None
@@ -135,15 +145,23 @@ class Intake:
         if len(tokens) >= self._loaded.ctx_size:
             raise PromptTooLongError(len(tokens), self._loaded.ctx_size)
 
+        if options.prompt_logprobs and (media or encoder_input is not None):
+            raise OptionError("prompt_logprobs needs a decoder's prompt, of nothing but text.")
+
         preserved = {text for text in options.preserved_tokens if text in self._vocabulary.controls}
         lexicon = self._lexicon(frozenset(preserved).union(turn.shown if turn else ()))
         text_length = len(text_of(tokens))
-        constraint = _constraint(lexicon, text_length, options, turn)
+        if turn:
+            grammar, budget, unenforced = turn.grammar, turn.budget, turn.unenforced
+        else:
+            grammar, budget = requested_grammar(options), None
+            unenforced = grammar.unenforced if grammar else ()
+        constraint = _constraint(lexicon, text_length, options, grammar, budget)
         seed = options.seed if options.seed >= 0 else secrets.randbits(32)
         bias, blend = self._bias(options), self._blend(options)
         return Request(
             tokens,
-            max_tokens=options.max_tokens,
+            max_tokens=_max_tokens(options, len(tokens)),
             ctx_size=self._loaded.ctx_size,
             sampler=self._sampler(
                 options,
@@ -152,11 +170,12 @@ class Intake:
                 bias,
                 piece=lexicon.piece,
                 constraint=constraint,
+                call_gate=turn.call_gate(lexicon) if turn else None,
                 shares_noise=self._load_options.spec_draft_sampling == "probabilistic",
             ),
             output=Output(lexicon, options, streams=streams),
             bounds=self._bounds(options, is_constrained=constraint is not None),
-            claim=self._claim(Cells(tokens, media), options, turn, blend),
+            claim=self._claim(Cells(tokens, media), options, turn, blend, scope),
             listener=listener,
             streams=streams,
             reports_progress=options.return_progress,
@@ -164,13 +183,15 @@ class Intake:
             encoder_input=encoder_input,
             media=media,
             blend=blend,
+            unenforced=unenforced,
+            tenant=tenant,
         )
 
     def _blend(self, options: RequestOptions) -> Blend:
         return self._model.adapters.blend(options.lora, options.control_vectors)
 
     def _claim(
-        self, cells: Cells, options: RequestOptions, turn: Turn | None, blend: Blend
+        self, cells: Cells, options: RequestOptions, turn: Turn | None, blend: Blend, scope: str
     ) -> Claim:
         tokens, media = cells
         boundaries: list[int] = []
@@ -178,9 +199,11 @@ class Intake:
             boundaries = turn.boundaries(tokens) if turn and not media else []
             boundaries = boundaries or turn_ends(tokens, self._vocabulary)
         cuts = {text_end(tokens, min(boundary, len(tokens) - 1)) for boundary in boundaries}
+        # A decoder's state depends on what was encoded, and cached tokens have no logits.
+        can_reuse = not self._model.has_encoder and not options.prompt_logprobs
         return Claim(
-            # A decoder's state depends on what was encoded, which its tokens do not tell.
-            reuses=options.cache_prompt and not self._model.has_encoder,
+            reuses=options.cache_prompt and can_reuse,
+            scope=scope,
             key=options.cache_key,
             slot=options.id_slot if options.id_slot >= 0 else None,
             shortest_move=0 if media else options.n_cache_reuse,
@@ -216,7 +239,7 @@ class Intake:
 
     def _bounds(self, options: RequestOptions, *, is_constrained: bool) -> Bounds:
         load = self._load_options
-        drafters = frozenset(drafter.name for drafter in self._loaded.drafters)
+        drafters = {drafter.name for drafter in self._loaded.drafters}
         if "auto" not in options.spec_type:
             drafters &= set().union(*map(meant_by, options.spec_type))
         if not is_constrained:
@@ -225,13 +248,30 @@ class Intake:
         n_max = min(n_max, self._loaded.draft_room) if drafters else 0
         n_min = load.spec_draft_n_min if options.spec_n_min is None else options.spec_n_min
         p_min = load.spec_draft_p_min if options.spec_p_min is None else options.spec_p_min
-        return Bounds(drafters if n_max else frozenset(), n_max, min(n_min, n_max), p_min)
+        return Bounds(drafters if n_max else set(), n_max, min(n_min, n_max), p_min)
+
+
+def _max_tokens(options: RequestOptions, prompt_length: int) -> int:
+    """The request's own limit, or a lower one if its logprobs would fill the memory."""
+    room = _MOST_LOGPROBS // (1 + options.top_logprobs)
+    if options.prompt_logprobs and (room := room - prompt_length) < 0:
+        raise OptionError(
+            f"A prompt of {prompt_length:,} tokens with top_logprobs {options.top_logprobs} has "
+            f"more than {_MOST_LOGPROBS:,} logprobs; lower top_logprobs."
+        )
+    has_logprobs = options.logprobs or options.top_logprobs
+    if has_logprobs and not 0 <= options.max_tokens <= room:
+        return room
+    return options.max_tokens
 
 
 def _constraint(
-    lexicon: Lexicon, prompt_length: int, options: RequestOptions, turn: Turn | None
+    lexicon: Lexicon,
+    prompt_length: int,
+    options: RequestOptions,
+    grammar: Grammar | None,
+    budget: ThinkingBudget | None,
 ) -> Constraint | None:
-    grammar, budget = (turn.grammar, turn.budget) if turn else (requested_grammar(options), None)
     if not grammar and not budget:
         return None
     matcher = lexicon.matcher(grammar) if grammar else None

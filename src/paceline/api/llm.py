@@ -6,11 +6,12 @@ from queue import SimpleQueue
 from typing import Any, Literal, Self, overload
 
 from paceline.api.base import BaseLLM
-from paceline.api.batch import Outcome, Progress, open_batch
+from paceline.api.batch import Progress, open_batch
 from paceline.api.conversations import SlotFile
 from paceline.api.embedder import Inputs
 from paceline.api.prompts import Conversation, Messages, Prompt
 from paceline.api.streams import Stream
+from paceline.api.submission import Submission
 from paceline.embedding.ranking import Ranked
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
@@ -70,7 +71,8 @@ class LLM(BaseLLM):
         """Reply to every prompt, in order. They are read as there is room, and run together.
 
         A prompt that fails does not stop the others. With `return_errors` its error takes the place
-        of its reply; without, a `BatchError` that holds all results is raised at the end.
+        of its reply; without, a `BatchError` that holds all results is raised at the end. A
+        `KeyboardInterrupt` gets the same `results`, with None for the prompts that it cut short.
         """
         return self._many(prompts, return_errors, progress, options, is_chat=False)
 
@@ -144,25 +146,29 @@ class LLM(BaseLLM):
         """A copy of the token embeddings, as floats: a row for each token."""
         return self._runtime.embedding_matrix()
 
-    def save_conversation(self, cache_key: str) -> int:
+    def save_conversation(self, cache_key: str, *, cache_salt: str | None = None) -> int:
         """Write its file in the `prompt_cache_dir` now, and return the number of its tokens."""
-        return self._runtime.conversations.save(cache_key)
+        return self._runtime.conversations.save(cache_key, scope=self._scope(cache_salt))
 
-    def discard_conversation(self, cache_key: str) -> bool:
+    def discard_conversation(self, cache_key: str, *, cache_salt: str | None = None) -> bool:
         """Forget it, in memory and on disk. False if there was none."""
-        return self._runtime.conversations.discard(cache_key)
+        return self._runtime.conversations.discard(cache_key, scope=self._scope(cache_salt))
 
-    def save_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+    def save_slot(
+        self, slot: int, path: str | os.PathLike[str], *, cache_salt: str | None = None
+    ) -> SlotFile:
         """Write what a slot holds to a file. A reply's `stats.slot` tells which it had."""
-        return self._runtime.conversations.save_slot(slot, path)
+        return self._runtime.conversations.save_slot(slot, path, scope=self._scope(cache_salt))
 
-    def restore_slot(self, slot: int, path: str | os.PathLike[str]) -> SlotFile:
+    def restore_slot(
+        self, slot: int, path: str | os.PathLike[str], *, cache_salt: str | None = None
+    ) -> SlotFile:
         """Put such a file into a slot. If it is refused, the slot stays as it was."""
-        return self._runtime.conversations.restore_slot(slot, path)
+        return self._runtime.conversations.restore_slot(slot, path, scope=self._scope(cache_salt))
 
-    def erase_slot(self, slot: int) -> int:
+    def erase_slot(self, slot: int, *, cache_salt: str | None = None) -> int:
         """Forget what a slot holds, and return the number of its tokens."""
-        return self._runtime.conversations.erase_slot(slot)
+        return self._runtime.conversations.erase_slot(slot, scope=self._scope(cache_salt))
 
     def close(self) -> None:
         """Cancel what is running, and free the model."""
@@ -178,9 +184,10 @@ class LLM(BaseLLM):
         self, prompt: Prompt | Messages, keywords: dict[str, Any], *, streams: bool
     ) -> Stream:
         events: SimpleQueue[Event] = SimpleQueue()
-        options = self._runtime.options(keywords)
-        request = self._runtime.submit(prompt, options, events.put, streams=streams)
-        return Stream(self, self._runtime, request, events)
+        submission = Submission(self._runtime, events.put, streams=streams)
+        stream = Stream(self, submission, events)
+        submission.submit(prompt, self._runtime.options(keywords))
+        return stream
 
     def _many(
         self,
@@ -191,15 +198,15 @@ class LLM(BaseLLM):
         *,
         is_chat: bool,
     ) -> list[Any]:
-        outcomes: SimpleQueue[Outcome] = SimpleQueue()
-        with open_batch(
-            self._runtime, items, keywords, outcomes.put, progress, is_chat=is_chat
-        ) as batch:
+        ended: SimpleQueue[int] = SimpleQueue()
+        options = self._runtime.options(keywords)
+        with open_batch(self._runtime, items, options, ended.put, progress) as batch:
             with batch.reading():
                 for item in items:
-                    batch.add(item)
+                    submit = batch.add(Messages(item) if is_chat else item)
+                    submit()
                     if batch.is_full:
-                        batch.receive(outcomes.get())
+                        batch.receive(ended.get())
             while batch.in_flight:
-                batch.receive(outcomes.get())
+                batch.receive(ended.get())
             return batch.results(return_errors)

@@ -36,17 +36,19 @@ class Prompts:
         self._ctx_size = loaded.ctx_size
         self._media = loaded.media
 
-    def of_turn(self, turn: Turn, limit: int | None = None) -> Cells:
+    def of_turn(self, turn: Turn, scope: str, limit: int | None = None) -> Cells:
         """Its media are read only until it has `limit` cells."""
-        return self._with_media(turn.parts(), limit) if turn.media else Cells(turn.tokenize())
+        if turn.media:
+            return self._with_media(turn.parts(), limit, scope)
+        return Cells(turn.tokenize())
 
-    def of_raw(self, prompt: Prompt, options: RequestOptions) -> Cells:
+    def of_raw(self, prompt: Prompt, options: RequestOptions, scope: str) -> Cells:
         if isinstance(prompt, Infill):
             return Cells(infill_tokens(prompt, self._vocabulary, self._ctx_size, options))
         parts = prompt if isinstance(prompt, list | tuple) else [prompt]
-        return self.of_parts(parts) if has_media(parts) else Cells(self.tokens(prompt))
+        return self.of_parts(parts, scope) if has_media(parts) else Cells(self.tokens(prompt))
 
-    def of_parts(self, parts: Sequence[Any]) -> Cells:
+    def of_parts(self, parts: Sequence[Any], scope: str) -> Cells:
         """Media, among texts and token ids. Where there are only ids, no BOS is added."""
         runs = [part if isinstance(part, Medium) else self._run(part) for part in parts]
         are_texts = [type(part) is str for part in parts if not isinstance(part, Medium)]
@@ -55,7 +57,7 @@ class Prompts:
         has_bos = not isinstance(first, Medium) and first[:1].tolist() == [bos]
         if self._vocabulary.adds_bos and not is_verbatim and not has_bos:
             runs.insert(0, np.array([bos], np.int32))
-        return self._with_media(runs, self._ctx_size)
+        return self._with_media(runs, self._ctx_size, scope)
 
     def _run(self, part: Any) -> Tokens:
         if isinstance(part, str):
@@ -63,10 +65,10 @@ class Prompts:
             return self._vocabulary.tokenize(part, add_special=False)
         return self._vocabulary.check(part if isinstance(part, list | np.ndarray) else [part])
 
-    def _with_media(self, parts: Iterable[Tokens | Medium], limit: int | None) -> Cells:
+    def _with_media(self, parts: Iterable[Tokens | Medium], limit: int | None, scope: str) -> Cells:
         if not self._media:
             raise PromptError("This model takes only text; mmproj gives it a projector for media.")
-        return self._media.lay_out(parts, limit)
+        return self._media.lay_out(parts, limit, scope)
 
     def check_length(self, text: str) -> None:
         """Refuse a text that is far too long, without the time that tokenizing it would take."""

@@ -2,7 +2,9 @@
 
 import atexit
 import logging
+import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,13 +18,14 @@ from paceline.api.info import ModelInfo
 from paceline.api.intake import Intake
 from paceline.api.loading import Loaded
 from paceline.api.prompts import Conversation, Messages, Prompt
+from paceline.caching.scope import cache_scope
 from paceline.chat import Chat
 from paceline.chat.template import given_template
 from paceline.drafting.protocol import Drafter
 from paceline.engine.compute_thread import compute_thread
 from paceline.engine.request import Listener, Request
 from paceline.engine.results import Metrics
-from paceline.errors import CacheError, ClosedError
+from paceline.errors import CacheError, ClosedError, ModelError
 from paceline.models.simulation import Simulation
 from paceline.native.arrays import Rows, Tokens
 from paceline.native.header import ModelFiles
@@ -33,6 +36,11 @@ from paceline.options import LoadOptions, RequestOptions
 from paceline.sampling.sampler import Sampler
 
 logger = logging.getLogger(__name__)
+
+FORKED = (
+    "The process was forked while the model was at work, so the child cannot use it; load it in "
+    "the child, or start that with multiprocessing's spawn."
+)
 
 
 class Stepper(Protocol):
@@ -54,7 +62,8 @@ class Stepper(Protocol):
 
     def cancel(self, request: Request) -> None: ...
 
-    def step(self) -> None: ...
+    def step(self) -> bool:
+        """Returns False if no request can go on until something wakes the engine."""
 
 
 class Runtime(ABC):
@@ -72,7 +81,8 @@ class Runtime(ABC):
         self._options = options
         self._readers = 0  # callers that need the vocabulary to stay alive
         self._reading = threading.Condition()
-        self._is_closed = self._is_stepping = False
+        self._is_closed = self._is_stepping = self._is_torn = False
+        self._submitted: weakref.WeakSet[Request] = weakref.WeakSet()
         self._resources = ExitStack()
         template = given_template(options)
         try:
@@ -93,6 +103,7 @@ class Runtime(ABC):
         self.parallel = loaded.context.sequences
         self.cancellations = 0
         atexit.register(self.close)
+        _runtimes.add(self)
         logger.info("%s", self.info)
 
     @staticmethod
@@ -108,9 +119,14 @@ class Runtime(ABC):
     def _start_engine(self) -> Stepper: ...
 
     def _request(
-        self, prompt: Prompt | Messages, options: RequestOptions, listener: Listener, streams: bool
+        self,
+        prompt: Prompt | Messages,
+        options: RequestOptions,
+        listener: Listener,
+        streams: bool,
+        tenant: str,
     ) -> Request:
-        return self._intake.request(prompt, options, listener, streams=streams)
+        return self._intake.request(prompt, options, listener, streams=streams, tenant=tenant)
 
     def _rest(self) -> None:  # noqa: B027
         """Called on the compute thread when the last request has ended."""
@@ -131,7 +147,7 @@ class Runtime(ABC):
     def _open(self) -> Iterator[None]:
         with self._reading:
             if self._is_closed:
-                raise ClosedError("The model has been closed.")
+                raise ClosedError(FORKED if self._is_torn else "The model has been closed.")
             self._readers += 1
         try:
             yield
@@ -177,6 +193,20 @@ class Runtime(ABC):
         return self._engine.running
 
     @property
+    def fault(self) -> str | None:
+        """Why every pass now fails, if it does: the model's file has been changed."""
+        model = self._loaded.context.model
+        try:
+            with self._open():
+                if model.is_mapped:
+                    model.check_files()
+        except ModelError as error:
+            return str(error)
+        except ClosedError:
+            pass
+        return None
+
+    @property
     def chat(self) -> Chat:
         return self._intake.chat
 
@@ -196,7 +226,7 @@ class Runtime(ABC):
 
     def infill_tokens(self, infill: Infill, options: RequestOptions) -> Tokens:
         with self._open():
-            return self._intake.prompts.of_raw(infill, options).ids
+            return self._intake.prompts.of_raw(infill, options, scope="").ids
 
     def detokenize(self, token_ids: Iterable[int], special: bool) -> str:
         with self._open():
@@ -217,13 +247,17 @@ class Runtime(ABC):
         with self._open():
             return self._intake.options(keywords)
 
-    def render(self, messages: Conversation, options: RequestOptions) -> str:
+    def render(self, messages: Conversation, options: RequestOptions, tenant: str = "") -> str:
         with self._open():
-            return self.chat.turn(messages, options).text
+            return self._intake.turn(
+                messages, options, cache_scope(tenant, options.cache_salt)
+            ).text
 
-    def count(self, messages: Conversation, options: RequestOptions) -> int:
+    def count(self, messages: Conversation, options: RequestOptions, tenant: str = "") -> int:
         with self._open():
-            return len(self._intake.prompts.of_turn(self.chat.turn(messages, options)).ids)
+            scope = cache_scope(tenant, options.cache_salt)
+            turn = self._intake.turn(messages, options, scope)
+            return len(self._intake.prompts.of_turn(turn, scope).ids)
 
     def submit(
         self,
@@ -232,23 +266,38 @@ class Runtime(ABC):
         listener: Listener,
         *,
         streams: bool = False,
+        tenant: str = "",
     ) -> Request:
-        """Raises at once if the prompt is bad. Otherwise the listener hears how it ends."""
+        """Start a request, for a tenant that stands for an API key.
+
+        It raises at once if the prompt is bad. Otherwise the listener hears how it ends.
+        """
         with self._open():
-            request = self._request(prompt, options, listener, streams)
+            request = self._request(prompt, options, listener, streams, tenant)
+            self._submitted.add(request)
             compute_thread.post(lambda: self._add(request))
         return request
 
     def cancel(self, request: Request) -> None:
-        if not request.is_finished:
-            compute_thread.post(lambda: self._engine.cancel(request))
+        if not request.is_finished and not self._is_torn:
+            compute_thread.post(lambda: self._cancel(request))
+
+    def pause(self, request: Request) -> None:
+        """Leave a request out of passes, while its reader catches up."""
+        compute_thread.post(lambda: self._set_paused(request, True))
+
+    def resume(self, request: Request) -> None:
+        compute_thread.post(lambda: self._set_paused(request, False))
 
     def cancel_all(self) -> None:
         self.cancellations += 1
-        self._embedder.cancel_all()
-        compute_thread.post(self._cancel_all)
+        if not self._is_torn:
+            self._embedder.cancel_all()
+            compute_thread.post(self._cancel_all)
 
     def close(self) -> None:
+        if self._is_torn:
+            return
         with self._reading:
             self._is_closed = True
             self.cancellations += 1
@@ -258,25 +307,48 @@ class Runtime(ABC):
     def abandon(self) -> None:
         """Close without waiting, when the last user has gone."""
         self._is_closed = True
-        compute_thread.post(self._free)
+        if not self._is_torn:
+            compute_thread.post(self._free)
+
+    def _wake(self) -> None:
+        """Have the engine look at its waiting requests again. Any thread may call this."""
+        if not self._is_closed:
+            compute_thread.post(self._keep_stepping)
+
+    def _after_fork(self) -> None:
+        """A child has no compute thread, so what that was in the middle of stays half done."""
+        is_embedding = self._embedder.batcher and self._embedder.batcher.jobs
+        if self._readers or is_embedding or not all(each.has_ended for each in self._submitted):
+            self._is_closed = self._is_torn = True
+        self._reading, self._is_stepping = threading.Condition(), False
 
     # The rest runs on the compute thread.
 
     def _add(self, request: Request) -> None:
         self._engine.add(request)
+        self._keep_stepping()
+
+    def _cancel(self, request: Request) -> None:
+        self._engine.cancel(request)
+        self._keep_stepping()
+
+    def _set_paused(self, request: Request, is_paused: bool) -> None:
+        request.is_paused = is_paused
+        self._keep_stepping()
+
+    def _keep_stepping(self) -> None:
         if not self._is_stepping:
             self._is_stepping = True
             compute_thread.post(self._step)
 
     def _step(self) -> None:
         """Steps queue up behind new requests, cancellations and other models' steps."""
-        self._is_stepping = not self._engine.is_idle
-        if self._is_stepping:
-            try:
-                self._engine.step()
-            finally:
+        try:
+            self._is_stepping = not self._engine.is_idle and self._engine.step()
+        finally:
+            if self._is_stepping:
                 compute_thread.post(self._step)
-        else:
+        if not self._is_stepping and self._engine.is_idle:
             self._rest()
 
     def _cancel_all(self) -> None:
@@ -287,3 +359,14 @@ class Runtime(ABC):
         self._cancel_all()
         self._resources.close()
         atexit.unregister(self.close)
+
+
+_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for runtime in _runtimes:
+        runtime._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

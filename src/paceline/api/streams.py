@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import os
 import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
-from paceline.api.runtime import Runtime
-from paceline.engine.request import Event, Request
+from paceline.api.runtime import FORKED
+from paceline.api.submission import Submission
+from paceline.engine.request import Event
 from paceline.engine.results import Chunk, Reply
+from paceline.errors import ClosedError
 
 Item = TypeVar("Item")
 
@@ -26,11 +29,12 @@ def deliver_to(queue: asyncio.Queue[Item]) -> Callable[[Item], None]:
 
 
 class _BaseStream:
-    def __init__(self, owner: object, runtime: Runtime, request: Request) -> None:
+    def __init__(self, owner: object, submission: Submission) -> None:
         self._owner = owner  # the model stays loaded for as long as a stream of it is in use
-        self._cancel = weakref.finalize(self, runtime.cancel, request)
+        self._cancel = weakref.finalize(self, submission.cancel)
         self._cancel.atexit = False
-        self._is_over = False
+        self._process = os.getpid()
+        self._error: Exception | None = None
         self.reply: Reply | None = None
         """The whole reply, once the last chunk has been read."""
 
@@ -38,38 +42,52 @@ class _BaseStream:
         """End the reply at the next step. What it has so far can still be read."""
         self._cancel()
 
-    def _take(self, event: Event) -> Chunk:
+    def _has_more(self) -> bool:
+        if self.reply or self._error:
+            return False
+        if os.getpid() != self._process:
+            raise ClosedError(FORKED)
+        return True
+
+    def _take(self, event: Event, put_back: Callable[[Event], None]) -> Chunk | None:
+        """Unpack an event. The last goes back into the queue, to wake any other reader."""
+        was_over = self.reply is not None
         if isinstance(event, Exception):
-            self._is_over = True
+            self._error = event
+            put_back(event)
             raise event
-        self.reply = event.reply
-        self._is_over = event.reply is not None
-        return event
+        if event.reply:
+            self.reply = event.reply
+            put_back(event)
+        return None if was_over and event.reply else event
+
+    def _result(self) -> Reply:
+        if self._error:
+            raise self._error
+        assert self.reply
+        return self.reply
 
 
 class Stream(_BaseStream):
     """An iterator of chunks. Leaving its `with` block, or dropping it, cancels the request."""
 
-    def __init__(
-        self, owner: object, runtime: Runtime, request: Request, events: SimpleQueue[Event]
-    ) -> None:
-        super().__init__(owner, runtime, request)
+    def __init__(self, owner: object, submission: Submission, events: SimpleQueue[Event]) -> None:
+        super().__init__(owner, submission)
         self._events = events
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        if self._is_over:
-            raise StopIteration
-        return self._take(self._events.get())
+        if self._has_more() and (chunk := self._take(self._events.get(), self._events.put)):
+            return chunk
+        raise StopIteration
 
     def result(self) -> Reply:
         """Wait for the end."""
         for _ in self:
             pass
-        assert self.reply, "the stream has already raised its error"
-        return self.reply
+        return self._result()
 
     def close(self) -> None:
         self.cancel()
@@ -84,26 +102,24 @@ class Stream(_BaseStream):
 class AsyncStream(_BaseStream):
     """`Stream` for `async for`."""
 
-    def __init__(
-        self, owner: object, runtime: Runtime, request: Request, events: asyncio.Queue[Event]
-    ) -> None:
-        super().__init__(owner, runtime, request)
+    def __init__(self, owner: object, submission: Submission, events: asyncio.Queue[Event]) -> None:
+        super().__init__(owner, submission)
         self._events = events
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        if self._is_over:
-            raise StopAsyncIteration
-        return self._take(await self._events.get())
+        events = self._events
+        if self._has_more() and (chunk := self._take(await events.get(), events.put_nowait)):
+            return chunk
+        raise StopAsyncIteration
 
     async def result(self) -> Reply:
         """Wait for the end."""
         async for _ in self:
             pass
-        assert self.reply, "the stream has already raised its error"
-        return self.reply
+        return self._result()
 
     async def aclose(self) -> None:
         self.cancel()

@@ -40,7 +40,7 @@ class TextRuntime(Runtime):
         loaded, options = self._loaded, self._options
         context, rollback, disk = loaded.context, loaded.rollback, None
         if folder := options.prompt_cache_dir:
-            disk = DiskTier(folder, options.prompt_cache_size, Origin.of(context))
+            disk = DiskTier(folder, options.prompt_cache_size, Origin.of(context), self._wake)
         adaptive = AdaptiveController(
             lockstep=rollback.is_recurrent,
             replays=rollback.replays,
@@ -69,6 +69,6 @@ class TextRuntime(Runtime):
             self._pause.start()
 
     def _write(self) -> None:
-        if self._engine.is_idle:
+        if self._engine.is_idle and not self._is_closed:
             self._store.write_one()
             self._rest()

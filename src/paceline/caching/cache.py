@@ -2,11 +2,14 @@
 
 import bisect
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from paceline.caching.checkpoints import add_checkpoint, choose_stops
-from paceline.caching.conversation import Conversation, Move, Saved, Slot, common_prefix
+from paceline.caching.conversation import Claim, Conversation, Move, Saved, Slot, common_prefix
+from paceline.caching.disk import DiskLookup
+from paceline.caching.file import Filed
 from paceline.caching.moving import Mover, find_moves
 from paceline.caching.slots import SlotPool
 from paceline.caching.store import Store
@@ -21,20 +24,6 @@ _COPIES_PER_READING = 128  # tokens that are restored in the time that it takes 
 _MOST_EDITED = 4  # conversations that are searched for runs to move
 # Drafts use only empty cells, so a cache that has to give way leaves some for them.
 _SPARE_CELLS = 256
-
-
-class Claim(NamedTuple):
-    """What a request asks of the cache."""
-
-    reuses: bool = True
-    key: str | None = None
-    slot: int | None = None
-    shortest_move: int = 0
-    """0 takes only exact cells."""
-    boundaries: Sequence[int] = ()
-    """Where its messages meet, rising."""
-    adapters: tuple[str, ...] = ()
-    """The labels of its blend. Cells that were computed with another are of no use to it."""
 
 
 class _Match(NamedTuple):
@@ -72,7 +61,7 @@ class PromptCache:
 
     def follows(self, prompt: Tokens, claim: Claim, slot: Slot, tokens: Tokens) -> bool:
         """Whether to wait for a slot that is reading `tokens`, and then share their beginning."""
-        if slot.adapters != claim.adapters:
+        if not claim.may_use(slot):
             return False
         common = common_prefix(tokens[:-1], prompt[:-1])
         least = 1 if common in slot.stops else _WORTHWHILE
@@ -81,12 +70,35 @@ class PromptCache:
         self._stop_at(slot, common)
         return True
 
-    def acquire(self, prompt: Tokens, claim: Claim, free_cells: int) -> Slot:
-        """It holds nothing but a beginning of `prompt`, without the last token, whose logits are
-        needed. `free_cells` are those that running requests leave."""
-        matches = self._matches(prompt, claim, free_cells) if claim.reuses else []
+    def prefetch(self, prompt: Tokens, claim: Claim, free_cells: int, lookup: DiskLookup) -> bool:
+        """Say whether `acquire` can go ahead. If not, the disk is at work, and calls back.
+
+        The folder is searched first. A file is then read only if it beats all that is in memory.
+        """
+        if (disk := self.store.disk) and disk.is_behind:
+            return False
+        if not disk or not claim.reuses:
+            return True
+        if not lookup.search:
+            lookup.started, lookup.search = time.perf_counter(), disk.search(prompt, claim)
+        if not lookup.is_settled:
+            return False
+        matches = self._matches(prompt, claim, free_cells, lookup.conversations())
+        best = next((match.source for match in matches if self._pays(match, prompt)), None)
+        if isinstance(best, Filed):
+            lookup.reads[best] = disk.read(best)
+        return not isinstance(best, Filed)
+
+    def acquire(self, prompt: Tokens, claim: Claim, free_cells: int, lookup: DiskLookup) -> Slot:
+        """Take an idle slot, which then holds the longest prefix of `prompt` that could be found.
+
+        That never includes the last token, whose logits are needed. `free_cells` are those that
+        running requests leave.
+        """
+        from_disk = [each for each in lookup.conversations() if isinstance(each, Saved)]
+        matches = self._matches(prompt, claim, free_cells, from_disk) if claim.reuses else []
         slot, match = next(self._placements(matches, prompt, claim))
-        self.slots.idle.remove(slot)
+        self.slots.assign(slot, claim.scope)
         slot.key = claim.key if slot.key == claim.key and slot.is_continued_by(prompt) else None
         slot.last_key, slot.is_due_in_ram, slot.is_due_on_disk = claim.key, False, False
         slot.adapters = claim.adapters
@@ -101,6 +113,7 @@ class PromptCache:
             if parting - nearest >= _WORTHWHILE:
                 self._stop_at(slot, parting)
         self.store.fit_budget()
+        self.slots.idle.remove(slot)
         return slot
 
     def advance(self, slot: Slot, tokens: Tokens) -> int:
@@ -122,7 +135,7 @@ class PromptCache:
         self._mover.abandon(slot)
         slot.stops, slot.mark, slot.prompt_length = [], None, prompt_length
         if claim.key and claim.reuses and is_answered:
-            for earlier in self.holding(claim.key):
+            for earlier in self.holding(claim.scope, claim.key):
                 self.slots.empty(earlier)
             slot.key = claim.key
         # Stored without its key, it could not be discarded.
@@ -130,8 +143,17 @@ class PromptCache:
         slot.is_due_in_ram = slot.is_due_on_disk = is_kept
         self.slots.idle.append(slot)
 
-    def holding(self, key: str) -> list[Slot]:
-        return [slot for slot in self.slots.idle if slot.key == key]
+    def holding(self, scope: str, key: str) -> list[Slot]:
+        return [slot for slot in self.slots.idle if slot.has_key(scope, key)]
+
+    def recover(self) -> None:
+        """Make every slot's memory agree with its tokens again.
+
+        A failed pass may have written cells, rotated keys and changed any recurrent state.
+        """
+        for slot in self.slots.all:
+            self._mover.abandon(slot)
+            self._rollback.recover(slot, slot.exact_length)
 
     def make_room(self, cells: int) -> None:
         """Free this many cells, from the ends of the idle slots that have waited longest."""
@@ -160,8 +182,7 @@ class PromptCache:
     def _match_each(
         self, sources: Sequence[Conversation], prompt: Tokens, claim: Claim
     ) -> list[_Match]:
-        alike = (source for source in sources if source.adapters == claim.adapters)
-        return [self._match(source, prompt, claim) for source in alike]
+        return [self._match(source, prompt, claim) for source in filter(claim.may_use, sources)]
 
     def _match(self, source: Conversation, prompt: Tokens, claim: Claim) -> _Match:
         common = common_prefix(source.tokens, prompt[:-1])
@@ -175,7 +196,9 @@ class PromptCache:
     def _choices(self, claim: Claim) -> list[Slot]:
         return [slot for slot in self.slots.idle if claim.slot in (None, slot.sequence)]
 
-    def _matches(self, prompt: Tokens, claim: Claim, free_cells: int) -> list[_Match]:
+    def _matches(
+        self, prompt: Tokens, claim: Claim, free_cells: int, from_disk: Sequence[Conversation]
+    ) -> list[_Match]:
         """The best first."""
         busy = self.slots.busy
 
@@ -193,7 +216,7 @@ class PromptCache:
             copying = 0 if isinstance(source, Slot) else len(source.tokens) / _COPIES_PER_READING
             return match.tokens - copying, not source.is_foreign, _is_next(source, prompt, claim)
 
-        sources = [*reversed(self.slots.idle), *busy, *self.store.conversations()]
+        sources = [*reversed(self.slots.idle), *busy, *self.store.conversations(), *from_disk]
         matches = list(filter(fits, self._match_each(sources, prompt, claim)))
         if claim.shortest_move and self._mover.is_possible:
             matches += self._edits(matches, prompt, claim)
@@ -238,9 +261,9 @@ class PromptCache:
     def _bring(self, source: Conversation, slot: Slot) -> bool:
         try:
             if not isinstance(source, Slot):
-                if not (saved := self.store.fetch(source)):
-                    return False
-                self.replace(slot, saved)
+                assert isinstance(source, Saved)
+                self.store.touch(source)
+                self.replace(slot, source)
             elif not self.slots.can_share:
                 self.replace(slot, self.slots.capture(source))
             else:

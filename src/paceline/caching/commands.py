@@ -1,31 +1,50 @@
-"""What users may do to conversations by hand. Each needs the slots that it touches to be idle."""
+"""What users may do to conversations by hand. Each needs the slots that it touches to be idle.
+
+They run on the compute thread. Those that involve the disk return a function, which the caller
+calls on its own thread to wait for the result.
+"""
+
+from collections.abc import Callable
 
 from paceline.caching.cache import PromptCache
-from paceline.caching.conversation import Saved, Slot
+from paceline.caching.conversation import Conversation, Saved, Slot
 from paceline.errors import CacheError, OptionError
 
 
-def save_key(cache: PromptCache, key: str) -> int:
+def save_key(cache: PromptCache, scope: str, key: str) -> Callable[[], int]:
     """Write a conversation's file now, and count its tokens."""
     if not (disk := cache.store.disk):
         raise OptionError("Saving a conversation needs a prompt_cache_dir.")
-    for slot in cache.holding(key):
-        disk.write(cache.slots.capture(slot))
-        slot.is_due_on_disk = False
-        return len(slot.tokens)
-    for stored in cache.store.conversations():
-        if stored.key == key:
-            if isinstance(stored, Saved):  # its own write may have failed
-                disk.write(stored)
-            return len(stored.tokens)
-    raise CacheError(f"There is no conversation with the key {key!r:.80}.")
+    # The earlier write of one in RAM may have failed.
+    saved = next((each for each in cache.store.conversations() if each.has_key(scope, key)), None)
+    for slot in cache.holding(scope, key):
+        saved, slot.is_due_on_disk = cache.slots.capture(slot), False
+    written = disk.write(saved) if saved else None
+    found = disk.find(lambda filed: filed.has_key(scope, key))
+
+    def count_tokens() -> int:
+        if saved and written:
+            written.result()
+            return len(saved.tokens)
+        if files := found.result():
+            return len(files[0].tokens)
+        raise CacheError(f"There is no conversation with the key {key!r:.80}.")
+
+    return count_tokens
 
 
-def discard_key(cache: PromptCache, key: str) -> bool:
-    slots = [slot for slot in cache.slots.idle if slot.last_key == key]
+def discard_key(cache: PromptCache, scope: str, key: str) -> Callable[[], bool]:
+    """Forget a conversation everywhere, and say whether there was one."""
+    slots = [slot for slot in cache.slots.idle if (slot.scope, slot.last_key) == (scope, key)]
     for slot in slots:
         cache.slots.empty(slot)
-    return bool(cache.store.remove(lambda stored: stored.key == key) or slots)
+    count_removed = cache.store.remove(lambda stored: stored.has_key(scope, key))
+    return lambda: bool(count_removed() or slots)
+
+
+def capture_slot(cache: PromptCache, scope: str, slot: Slot) -> Saved:
+    _claim(cache, scope, slot)
+    return cache.slots.capture(slot)
 
 
 def restore_slot(cache: PromptCache, slot: Slot, saved: Saved) -> None:
@@ -47,9 +66,28 @@ def restore_slot(cache: PromptCache, slot: Slot, saved: Saved) -> None:
     cache.store.fit_budget()
 
 
-def erase_slot(cache: PromptCache, slot: Slot) -> int:
-    """Its stored copies and earlier turns go too, or the next request would bring them back."""
-    count = len(slot.tokens)
-    cache.store.remove(slot.supersedes)
+def erase_slot(cache: PromptCache, scope: str, slot: Slot) -> Callable[[], int]:
+    """Empty a slot, and count its tokens.
+
+    Its stored copies and earlier turns go too, or the next request would bring them back.
+    """
+    _claim(cache, scope, slot)
+    erased = Conversation()
+    erased.copy_from(slot)
+    count_removed = cache.store.remove(erased.supersedes)
     cache.slots.empty(slot)
-    return count
+
+    def count_tokens() -> int:
+        count_removed()
+        return len(erased.tokens)
+
+    return count_tokens
+
+
+def _claim(cache: PromptCache, scope: str, slot: Slot) -> None:
+    """Refuse a slot that holds another scope's conversation. An empty one is anybody's."""
+    if slot.scope != scope and len(slot.tokens):
+        raise CacheError(
+            f"Slot {slot.sequence} holds a conversation of another API key or cache_salt."
+        )
+    cache.slots.assign(slot, scope)

@@ -1,6 +1,6 @@
 """Tokens whose state has been computed, wherever that state now lies."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ class Conversation:
     """By length, the partial state that it had then. Replaced, never changed, so it is shared."""
     prompt_length: int = 0
     """Of its latest request."""
+    scope: str = ""
+    """The `cache_scope` of its requests. No other scope may use it, or learn of it."""
     key: str | None = None
     moved_from: int | None = None
     """Where its first moved cell is. All later ones have seen that, so they are inexact too."""
@@ -51,17 +53,40 @@ class Conversation:
         for each in fields(Conversation):
             setattr(self, each.name, getattr(other, each.name))
 
+    def has_key(self, scope: str, key: str) -> bool:
+        return (self.scope, self.key) == (scope, key)
+
     def is_continued_by(self, tokens: Tokens) -> bool:
         """Whether those are its next turn or another try, to which its reply may be given up."""
         asked = min(self.prompt_length, len(self.tokens))
         return common_prefix(self.tokens, tokens) >= max(asked - _LOOSE_END, asked // 2 + 1)
 
     def supersedes(self, other: "Conversation") -> bool:
+        if other.scope != self.scope:
+            return False
         if other.key is not None:
             return other.key == self.key
         is_as_exact = self.moved_from is None or self.moved_from >= other.exact_length
         is_alike = is_as_exact and self.adapters == other.adapters
         return is_alike and other.is_continued_by(self.tokens)
+
+
+class Claim(NamedTuple):
+    """What a request asks of the cache."""
+
+    reuses: bool = True
+    scope: str = ""
+    key: str | None = None
+    slot: int | None = None
+    shortest_move: int = 0
+    """0 takes only exact cells."""
+    boundaries: Sequence[int] = ()
+    """Where its messages meet, rising."""
+    adapters: tuple[str, ...] = ()
+    """The labels of its blend. Cells that were computed with another are of no use to it."""
+
+    def may_use(self, conversation: Conversation) -> bool:
+        return conversation.scope == self.scope and conversation.adapters == self.adapters
 
 
 class Move(NamedTuple):

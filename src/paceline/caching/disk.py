@@ -1,102 +1,189 @@
-"""The conversations of one model in a `prompt_cache_dir`, which processes may share."""
+"""The disk tier of the prefix cache: one model's conversations in a `prompt_cache_dir`."""
 
 import contextlib
+import heapq
 import logging
 import math
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import xxhash
 
-from paceline.caching.conversation import Conversation, Saved
-from paceline.caching.file import Filed, read_file, read_outline, write_file
+from paceline.caching.conversation import Claim, Conversation, Saved
+from paceline.caching.file import Filed, read_file, write_file
 from paceline.caching.folder import SUFFIX, delete, own_files, remove_abandoned
+from paceline.caching.index import FolderIndex
 from paceline.caching.origin import Origin
-from paceline.errors import CacheError, PacelineError
+from paceline.errors import CacheError
+from paceline.native.arrays import Tokens
+from paceline.native.scans import shared_length
+from paceline.waiting import fulfil
 
 logger = logging.getLogger(__name__)
 
-_MOST_FILES = 1024  # every new request looks at all of them
+Result = TypeVar("Result")
+
+_MOST_FILES = 1024  # a search compares its prompt with the tokens of each
+_MOST_CANDIDATES = 8  # files that a search hands to the compute thread to choose from
+_MOST_UNWRITTEN = 2  # conversations that may wait in memory for the disk before new requests do
+
+
+@dataclass
+class DiskLookup:
+    """What the disk tier has been asked on behalf of one waiting request."""
+
+    started: float | None = None
+    """When the search began, by `time.perf_counter`."""
+    search: Future[list[Filed]] | None = None
+    reads: dict[Filed, Future[Saved | None]] = field(default_factory=dict)
+
+    @property
+    def is_settled(self) -> bool:
+        return all(task.done() for task in [self.search, *self.reads.values()] if task)
+
+    def conversations(self) -> list[Conversation]:
+        """What was found: whole if it has been read, and otherwise as an outline."""
+        found = self.search.result() if self.search else []
+        latest = (self.reads[each].result() if each in self.reads else each for each in found)
+        return [each for each in latest if each]
 
 
 class DiskTier:
-    """It belongs to the compute thread, and writes on another, one file at a time."""
+    """Called on the compute thread, and does all of its file work on other threads.
 
-    def __init__(self, folder: Path, limit_mib: int, origin: Origin) -> None:
+    Writes and deletions take effect in the order of the calls; searches and reads do not wait for
+    them. Processes may share the folder. `on_done` is called, on its thread, after each task.
+    """
+
+    def __init__(
+        self, folder: Path, limit_mib: int, origin: Origin, on_done: Callable[[], None]
+    ) -> None:
         self._folder = folder.expanduser().absolute()
         self._limit = math.inf if limit_mib < 0 else limit_mib << 20
         self._origin = origin
-        self._prefix = origin.fingerprint
-        # By path: the file's version, and what it holds unless it was refused.
-        self._index: dict[Path, tuple[tuple[int, int], Filed | None]] = {}
-        self._writer: threading.Thread | None = None
-        self._being_written: Saved | None = None
+        self._on_done = on_done
+        self._index = FolderIndex(self._folder, origin)
+        self._writer: threading.Thread | None = None  # of the latest change
+        self._unwritten: list[Saved] = []
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._prune()
         except OSError as error:
             raise CacheError(f"Cannot keep conversations in {folder}: {error.strerror}.") from error
+        self._index.files()  # so that the first request does not wait for every outline
 
-    def conversations(self) -> list[Conversation]:
-        unwritten = self._being_written
-        return [*([unwritten] if unwritten else []), *self._filed()]
+    @property
+    def unwritten(self) -> list[Saved]:
+        """The conversations that are on their way to their files."""
+        return list(self._unwritten)
 
-    def read(self, filed: Filed) -> Saved | None:
-        """None, with a warning, for a file that turns out to be damaged. None too for one that
-        somebody has replaced since it was listed."""
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much is unwritten that new requests, which displace more, should wait."""
+        is_writing = self._writer is not None and self._writer.is_alive()
+        return is_writing and len(self._unwritten) > _MOST_UNWRITTEN
+
+    def search(self, prompt: Tokens, claim: Claim) -> Future[list[Filed]]:
+        """Find the file of the claim's key, and those that share most of the prompt's start."""
+
+        def rank(filed: Filed) -> tuple[bool, int, int]:
+            has_key = claim.key is not None and filed.key == claim.key
+            return has_key, shared_length(filed.tokens, prompt), -len(filed.tokens)
+
+        def search() -> list[Filed]:
+            return heapq.nlargest(
+                _MOST_CANDIDATES, filter(claim.may_use, self._index.files()), rank
+            )
+
+        return self._start(search)[0]
+
+    def read(self, filed: Filed) -> Future[Saved | None]:
+        """Read a file. The result is None if it is damaged, or was replaced since the search."""
+        return self._start(partial(self._read, filed))[0]
+
+    def write(self, saved: Saved) -> Future[None]:
+        """Write a conversation's file, and delete those of its earlier turns."""
+
+        def write() -> None:
+            try:
+                self._write(saved)
+            finally:
+                self._unwritten.remove(saved)
+
+        self._unwritten.append(saved)
+        return self._change(write)
+
+    def find(self, is_wanted: Callable[[Conversation], bool]) -> Future[list[Filed]]:
+        """List these files, once the earlier writes have ended."""
+        return self._change(lambda: list(filter(is_wanted, self._index.files())))
+
+    def remove(self, is_unwanted: Callable[[Conversation], bool]) -> Future[int]:
+        """Delete these files, and count them."""
+
+        def remove() -> int:
+            unwanted = list(filter(is_unwanted, self._index.files()))
+            for filed in unwanted:
+                delete(filed.path)
+            return len(unwanted)
+
+        return self._change(remove)
+
+    def wait(self) -> None:
+        """Block until every write and deletion has ended."""
+        if self._writer:
+            self._writer.join()
+
+    def _change(self, task: Callable[[], Result]) -> Future[Result]:
+        future, self._writer = self._start(task, after=self._writer)
+        return future
+
+    def _start(
+        self, task: Callable[[], Result], after: threading.Thread | None = None
+    ) -> tuple[Future[Result], threading.Thread | None]:
+        """A thread for each task, since a pool survives neither a fork nor Python's exit."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            if after:
+                after.join()
+            fulfil(future, task)
+            self._on_done()
+
+        thread = threading.Thread(target=run, name="paceline-disk")
+        try:
+            thread.start()
+        except RuntimeError:  # Python is exiting
+            run()
+            return future, None
+        return future, thread
+
+    def _read(self, filed: Filed) -> Saved | None:
         try:
             saved = read_file(filed.path, self._origin)
         except CacheError as error:
-            self._refuse(filed.path, error)
+            self._index.refuse(filed, error)
             return None
-        is_alike = (saved.moved_from, saved.adapters) == (filed.moved_from, filed.adapters)
+        except MemoryError:
+            logger.warning("There is not enough memory to restore %s.", filed.path)
+            return None
+        is_alike = all(
+            getattr(saved, name) == getattr(filed, name)
+            for name in ("scope", "adapters", "moved_from")
+        )
         if not is_alike or not np.array_equal(saved.tokens, filed.tokens):
             return None
         with contextlib.suppress(OSError):
             os.utime(filed.path)
         return saved
 
-    def write(self, saved: Saved) -> None:
-        self.wait()
-        self._write(saved, self._superseded_by(saved))
-
-    def write_soon(self, saved: Saved) -> None:
-        """A failure is only logged. It waits for the write before, which bounds the memory held."""
-
-        def write(superseded: list[Path]) -> None:
-            try:
-                self._write(saved, superseded)
-            except (PacelineError, OSError) as error:
-                logger.warning("%s", error)
-            self._being_written = None
-
-        self.wait()
-        self._being_written = saved
-        writer = threading.Thread(target=write, args=[self._superseded_by(saved)])
-        try:
-            writer.start()
-            self._writer = writer
-        except RuntimeError:  # Python is exiting
-            writer.run()
-
-    def wait(self) -> None:
-        if self._writer:
-            self._writer.join()
-
-    def remove(self, is_unwanted: Callable[[Conversation], bool]) -> int:
-        self.wait()
-        unwanted = list(filter(is_unwanted, self._filed()))
-        for filed in unwanted:
-            delete(filed.path)
-        return len(unwanted)
-
-    def _superseded_by(self, saved: Saved) -> list[Path]:
-        return [filed.path for filed in self._filed() if saved.supersedes(filed)]
-
-    def _write(self, saved: Saved, superseded: list[Path]) -> None:
+    def _write(self, saved: Saved) -> None:
         if saved.bytes > self._limit:
             raise CacheError(
                 f"A conversation of {saved.bytes / 2**20:,.0f} MiB is not saved, as it is larger "
@@ -104,13 +191,15 @@ class DiskTier:
             )
         # Only a digest of a key is in the name, so no key can lead out of the folder.
         content = saved.tokens.tobytes() + "".join(saved.adapters).encode()
-        name = b"key " + saved.key.encode() if saved.key else content
-        path = self._folder / f"{self._prefix}-{xxhash.xxh3_128_hexdigest(name)}{SUFFIX}"
+        name = saved.scope.encode() + (b"key " + saved.key.encode() if saved.key else content)
+        digest = xxhash.xxh3_128_hexdigest(name)
+        path = self._folder / f"{self._origin.fingerprint}-{digest}{SUFFIX}"
         with contextlib.suppress(OSError):  # somebody may have cleared it that way
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
         write_file(path, saved, self._origin)
-        for older in set(superseded) - {path}:
-            delete(older)
+        for older in self._index.files():
+            if older.path != path and saved.supersedes(older):
+                delete(older.path)
         self._prune()
 
     def _prune(self) -> None:
@@ -121,26 +210,3 @@ class DiskTier:
                 delete(path)
             else:
                 total += stat.st_size
-
-    def _filed(self) -> list[Filed]:
-        try:
-            files = own_files(self._folder)
-        except OSError:
-            return []
-        self._index = {path: entry for path, entry in self._index.items() if path in files}
-        for path, stat in files.items():
-            version = stat.st_mtime_ns, stat.st_size
-            is_known = path in self._index and self._index[path][0] == version
-            if path.name.startswith(self._prefix) and not is_known:
-                self._index[path] = version, None
-                try:
-                    self._index[path] = version, read_outline(path, self._origin)
-                except CacheError as error:
-                    self._refuse(path, error)
-        return [filed for _, filed in self._index.values() if filed]
-
-    def _refuse(self, path: Path, error: CacheError) -> None:
-        if not isinstance(error.__cause__, FileNotFoundError):
-            logger.warning("%s", error)
-        if path in self._index:
-            self._index[path] = self._index[path][0], None

@@ -20,7 +20,7 @@ from paceline.caching.origin import Origin
 from paceline.errors import CacheError, ResourceError
 from paceline.native.arrays import State
 
-VERSION = 1
+VERSION = 2
 UNFINISHED = ".paceline-unfinished"  # the suffix of a file that is being written
 
 _MAGIC = b"PACELINE"
@@ -39,6 +39,7 @@ class _Section(BaseModel, defer_build=True):
 
 class _Header(BaseModel, defer_build=True):
     origin: Origin
+    scope: str = ""  # format 1 has none
     key: str | None
     prompt_length: NonNegativeInt
     moved_from: NonNegativeInt | None
@@ -83,6 +84,7 @@ def write_file(path: Path, saved: Saved, origin: Origin) -> int:
     tokens = saved.tokens.astype(_TOKEN).view(np.uint8)
     header = _Header(
         origin=origin.model_copy(update={"adapters": list(saved.adapters)}),
+        scope=saved.scope,
         key=saved.key,
         prompt_length=saved.prompt_length,
         moved_from=saved.moved_from,
@@ -156,6 +158,7 @@ def _read_start(file: BinaryIO, path: Path, here: Origin | None) -> tuple[Filed,
     outline = Filed(
         tokens=_read(file, header.tokens).view(_TOKEN).astype(np.int32),
         prompt_length=header.prompt_length,
+        scope=header.scope,
         key=header.key,
         moved_from=header.moved_from,
         is_foreign=header.is_foreign or bool(here and not here.rounds_like(header.origin)),
@@ -179,8 +182,8 @@ def _read_header(file: BinaryIO) -> _Header:
         raise _Refusal("it is not one of Paceline's cache files")
     require(_PREAMBLE.size)
     _, version, header_bytes, checksum = _PREAMBLE.unpack(preamble)
-    if version != VERSION:
-        raise _Refusal(f"it has format {version}, and this version of Paceline reads {VERSION}")
+    if not 1 <= version <= VERSION:
+        raise _Refusal(f"it has format {version}, and this Paceline reads formats 1 to {VERSION}")
     require(_PREAMBLE.size + header_bytes)
     text = file.read(header_bytes)
     if xxhash.xxh3_64_intdigest(text) != checksum:

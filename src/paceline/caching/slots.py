@@ -19,6 +19,8 @@ class Drafters(Protocol):
 
     def copy_states(self, source: int, target: int, tokens: Tokens) -> None: ...
 
+    def clear_states(self, sequence: int) -> None: ...
+
 
 def shared_cells(slots: Sequence[Slot]) -> int:
     """By how much their lengths overstate the cells that they take."""
@@ -67,8 +69,16 @@ class SlotPool:
         slot.key, slot.last_key, slot.prompt_length = None, None, 0
         slot.is_due_in_ram = slot.is_due_on_disk = False
 
+    def assign(self, slot: Slot, scope: str) -> None:
+        """Give an empty slot to a scope. Drafters would otherwise keep what they read in it."""
+        if scope != slot.scope:
+            assert not len(slot.tokens)
+            slot.scope = scope
+            self._drafters.clear_states(slot.sequence)
+
     def fork(self, source: Slot, slot: Slot) -> None:
         """Make an empty slot hold what `source` does, in the same cells."""
+        self.assign(slot, source.scope)
         self._memory.share(source.sequence, slot.sequence)
         slot.copy_from(source)
         for other, shared in [*source.shares.items(), (source, len(source.tokens))]:
@@ -88,6 +98,7 @@ class SlotPool:
 
     def restore(self, saved: Saved, slot: Slot) -> None:
         """Into an empty slot, which stays so if libllama refuses."""
+        self.assign(slot, saved.scope)
         slot.copy_from(saved)
         self._load(slot, saved.state, partial=False)
         self._drafters.import_states(slot.sequence, saved.drafters)
@@ -100,9 +111,3 @@ class SlotPool:
         except CacheError:
             self.empty(slot)
             raise
-
-    def recover(self) -> None:
-        """After a failed pass, which may have written cells, rotated keys and changed any
-        recurrent state."""
-        for slot in self.all:
-            self.rollback.recover(slot, slot.exact_length)

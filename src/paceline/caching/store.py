@@ -3,11 +3,11 @@
 import logging
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from paceline.caching.checkpoints import drop_checkpoint
 from paceline.caching.conversation import Conversation, Saved, Slot
 from paceline.caching.disk import DiskTier
-from paceline.caching.file import Filed
 from paceline.caching.slots import SlotPool
 from paceline.errors import CacheError
 from paceline.native.context import Context
@@ -37,16 +37,14 @@ class Store:
         self._has_ram = context.options.cache_ram != 0
         self._budget = ram_budget(context.options, available_memory())
 
-    def conversations(self) -> list[Conversation]:
-        return [*reversed(self._ram), *(self.disk.conversations() if self.disk else ())]
+    def conversations(self) -> list[Saved]:
+        """Those that can be restored without reading a file, the most recent first."""
+        unwritten = self.disk.unwritten if self.disk else []
+        return [*reversed(self._ram), *reversed(unwritten)]
 
-    def fetch(self, conversation: Conversation) -> Saved | None:
-        """One of `conversations`, which stays stored until a later turn supersedes it."""
-        if isinstance(conversation, Filed):
-            return self.disk.read(conversation) if self.disk else None
-        assert isinstance(conversation, Saved)
-        self._ram.sort(key=lambda saved: saved is conversation)
-        return conversation
+    def touch(self, used: Saved) -> None:
+        """Make a conversation the most recently used."""
+        self._ram.sort(key=lambda saved: saved is used)
 
     def keep(self, slot: Slot) -> None:
         """Store what an idle slot holds, before that is cut or replaced."""
@@ -73,9 +71,12 @@ class Store:
         if self.disk:
             self.disk.wait()
 
-    def remove(self, is_unwanted: Callable[[Conversation], bool]) -> int:
-        count, self._ram = len(self._ram), [saved for saved in self._ram if not is_unwanted(saved)]
-        return count - len(self._ram) + (self.disk.remove(is_unwanted) if self.disk else 0)
+    def remove(self, is_unwanted: Callable[[Conversation], bool]) -> Callable[[], int]:
+        """Forget these conversations. The function that it returns waits, and counts them."""
+        before, self._ram = len(self._ram), [saved for saved in self._ram if not is_unwanted(saved)]
+        in_ram = before - len(self._ram)
+        on_disk = self.disk.remove(is_unwanted) if self.disk else None
+        return lambda: in_ram + (on_disk.result() if on_disk else 0)
 
     def fit_budget(self) -> None:
         """Stored conversations give way before the checkpoints of those in the slots."""
@@ -101,7 +102,7 @@ class Store:
         if to_ram:
             self._ram.append(saved)
         if disk:
-            disk.write_soon(saved)
+            disk.write(saved).add_done_callback(_log_failure)
 
     def _held(self) -> int:
         """A checkpoint that several conversations share counts once."""
@@ -113,3 +114,8 @@ class Store:
     def _evict(self, needed: int) -> None:
         while self._ram and (self._held() + needed > self._budget or len(self._ram) > _MOST_IN_RAM):
             self._ram.remove(min(self._ram, key=lambda saved: saved.key is not None))
+
+
+def _log_failure(write: Future[None]) -> None:
+    if error := write.exception():
+        logger.warning("%s", error)

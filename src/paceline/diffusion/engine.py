@@ -61,7 +61,8 @@ class DiffusionEngine:
             request.stop_reason = "cancelled"
             self._finish(request)
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Run one pass. A reply is short and has an end, so a pause is not honoured."""
         has_room = self._waiting and len(self._running) < self._context.sequences
         request = self._waiting[0] if has_room else next(iter(self._running))
         try:
@@ -73,6 +74,7 @@ class DiffusionEngine:
             request.error = error
         if request.is_finished:
             self._finish(request)
+        return True
 
     def _admit(self, request: Request) -> None:
         proposer = request.sampler

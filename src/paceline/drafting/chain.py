@@ -11,7 +11,8 @@ from paceline.drafting.protocol import DraftRequest
 class Bounds(NamedTuple):
     """What a request allows its drafts to be."""
 
-    drafters: frozenset[str]
+    drafters: set[str]
+    """Their names. One that raises an error is taken out."""
     n_max: int
     n_min: int
     p_min: float

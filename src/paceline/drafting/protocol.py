@@ -32,6 +32,10 @@ class DraftRequest(Protocol):
         """Its slot, from 0 to `parallel`. The next turn of a chat tends to get the same one."""
 
     @property
+    def scope(self) -> str:
+        """Stands for its API key and `cache_salt`. Use what it teaches only in the same scope."""
+
+    @property
     def sampler(self) -> Sampler:
         """Its `predict` turns a drafter's logits into a guess, with the target's own noise."""
 
@@ -119,6 +123,9 @@ class Drafter(ABC):
 
     def import_state(self, sequence: int, state: bytes) -> None:  # noqa: B027
         """Take up what a drafter of its name exported, perhaps in another process."""
+
+    def clear_state(self, sequence: int) -> None:  # noqa: B027
+        """Forget what it has read in a slot, which goes to another scope or follows a failure."""
 
     def copy_state(self, source: int, target: int, tokens: Tokens) -> None:
         """Follow a slot that now begins as a copy of another, which holds these tokens."""

@@ -4,7 +4,6 @@ import logging
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +45,7 @@ class Reader:
         self._rollback = rollback
         self._window = window
         self._views = [_View(sequence=sequence) for sequence in range(context.sequences)]
+        self._fingerprint = Origin.of(context).fingerprint.encode()
 
     def backlog(self, sequence: int, text: Tokens) -> int:
         """Ask before each step's reading, as it moves the window."""
@@ -113,9 +113,9 @@ class Reader:
         view.tokens = np.frombuffer(state, "<i4", count, start).astype(np.int32)
         view.skipped = skipped
 
-    @cached_property
-    def _fingerprint(self) -> bytes:
-        return Origin.of(self._context).fingerprint.encode()
+    def clear(self, sequence: int) -> None:
+        self._context.memory.remove(sequence)
+        self._views[sequence] = _View(sequence=sequence)
 
     def _usable(self, view: _View, text: Tokens) -> int:
         return self._rollback.reach(view, common_prefix(view.tokens, text))

@@ -61,6 +61,9 @@ class DraftModel(Drafter):
     def import_state(self, sequence: int, state: bytes) -> None:
         self._reader.import_state(sequence, state)
 
+    def clear_state(self, sequence: int) -> None:
+        self._reader.clear(sequence)
+
     def _known(self, request: DraftRequest) -> Tokens:
         """What it can read before it is asked for a guess."""
         return self._text(request.sequence, request.tokens[:-1])

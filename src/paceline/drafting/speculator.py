@@ -8,8 +8,9 @@ over again from its guess.
 import logging
 import operator
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -33,6 +34,8 @@ _SHORT_BACKLOG = 8  # tokens that a drafter reads along with its next guess
 
 
 class Speculator:
+    """A drafter that raises an error is switched off for that request, whose reply goes on."""
+
     def __init__(
         self,
         drafters: Sequence[Drafter],
@@ -48,6 +51,8 @@ class Speculator:
         self._clock = clock
         self._calibration = Calibration()
         self._in_drafters = self._learning = 0.0  # seconds of the latest step
+        self.failures = Counter[str]()
+        """How many errors each drafter has raised."""
 
     def draft(self, chains: Sequence[Chain], required: int, room: int) -> None:
         """Fill the chains with at most `room` guesses, for a pass that has `required` tokens."""
@@ -55,11 +60,14 @@ class Speculator:
         growing = [chain for chain in chains if chain.limit > 0]
         if not growing or room <= 0 or not self._controller.begin(chains, required, room):
             return
-        self._for_each(self._catch_up, growing)
+        for name in self._drafters:
+            for chain in growing:
+                self._catch_up(name, chain)
         while growing:
             for chain in growing:
                 chain.ballots.append(Ballot(self._calibration, chain.request.sampler.is_greedy))
-            self._for_each(self._ask, growing)
+            for name in self._drafters:
+                self._ask(name, growing)
             growing = [c for c in growing if c.extend() and self._controller.continues(c)]
         self._controller.prune(chains, room)
         seconds = self._clock() - started - self._in_drafters
@@ -67,19 +75,27 @@ class Speculator:
 
     def observe(self, chain: Chain, verdict: Verdict, generated: list[int]) -> None:
         chain.settle(generated)
-        self._for_each(_observe, chain, verdict)
+        for name, drafter in self._drafters.items():
+            if name in chain.bounds.drafters:
+                try:
+                    drafter.observe(chain.request, verdict)
+                except BaseException as error:
+                    self._switch_off(name, chain, error)
 
     def observe_hidden(
         self,
         request: DraftRequest,
-        names: Collection[str],
+        names: set[str],
         states: Callable[[Sequence[Tap]], HiddenStates],
     ) -> None:
-        def give(name: str, drafter: Drafter) -> None:
-            if name in names and (taps := self._taps[name]) and len((own := states(taps)).rows):
-                drafter.observe_hidden(request, own)
-
-        self._for_each(give)
+        """`names` are the request's drafters, from which one that fails is taken."""
+        for name, taps in self._taps.items():
+            if name in names and taps and len((own := states(taps)).rows):
+                try:
+                    self._drafters[name].observe_hidden(request, own)
+                except BaseException as error:
+                    names.remove(name)
+                    self._record_failure(name, request.sequence, error)
 
     def record_pass(self, chains: Sequence[Chain], generated: int, seconds: float) -> None:
         if any(chain.bounds.drafters for chain in chains):
@@ -92,39 +108,43 @@ class Speculator:
 
     def release(self, request: DraftRequest) -> None:
         self._controller.release(request)
-        self._for_each(lambda _, drafter: drafter.release(request))
+        for name, drafter in self._drafters.items():
+            with self._surviving(name, request.sequence):
+                drafter.release(request)
 
     def export_states(self, sequence: int, tokens: Tokens) -> dict[str, State]:
         states = {}
-
-        def export(name: str, drafter: Drafter) -> None:
-            if state := drafter.export_state(sequence, self._as_seen_by(name, tokens)):
-                states[name] = np.frombuffer(state, np.uint8)
-
-        self._for_each(export)
+        for name, drafter in self._drafters.items():
+            with self._surviving(name, sequence):
+                if state := drafter.export_state(sequence, self._as_seen_by(name, tokens)):
+                    states[name] = np.frombuffer(state, np.uint8)
         return states
 
     def import_states(self, sequence: int, states: Mapping[str, State]) -> None:
-        def restore(name: str, drafter: Drafter) -> None:
+        for name, drafter in self._drafters.items():
             if name in states:
-                drafter.import_state(sequence, states[name].tobytes())
-
-        self._for_each(restore)
+                with self._surviving(name, sequence):
+                    drafter.import_state(sequence, states[name].tobytes())
 
     def copy_states(self, source: int, target: int, tokens: Tokens) -> None:
-        def copy(name: str, drafter: Drafter) -> None:
-            drafter.copy_state(source, target, self._as_seen_by(name, tokens))
+        for name, drafter in self._drafters.items():
+            with self._surviving(name, target):
+                drafter.copy_state(source, target, self._as_seen_by(name, tokens))
 
-        self._for_each(copy)
+    def clear_states(self, sequence: int) -> None:
+        for name, drafter in self._drafters.items():
+            with self._surviving(name, sequence):
+                drafter.clear_state(sequence)
 
     def _as_seen_by(self, name: str, tokens: Tokens) -> Tokens:
         """Hidden states go by a slot's cells, and all other drafters know only its text."""
         return tokens if self._taps[name] else text_of(tokens)
 
-    def _catch_up(self, name: str, drafter: Drafter, chains: Sequence[Chain]) -> None:
-        for chain in chains:
-            if name not in chain.bounds.drafters:
-                continue
+    def _catch_up(self, name: str, chain: Chain) -> None:
+        if name not in chain.bounds.drafters:
+            return
+        drafter = self._drafters[name]
+        try:
             backlog = drafter.backlog(chain.request)
             if backlog > _SHORT_BACKLOG and (
                 tokens := self._controller.reading(name, chain.request, backlog)
@@ -136,45 +156,61 @@ class Speculator:
                 backlog -= tokens
             if backlog <= _SHORT_BACKLOG:
                 chain.ready.add(name)
+        except BaseException as error:
+            self._switch_off(name, chain, error)
 
-    def _ask(self, name: str, drafter: Drafter, growing: list[Chain]) -> None:
+    def _ask(self, name: str, growing: list[Chain]) -> None:
         chains = []
         for chain in growing:
             if name in chain.ready:
                 chains.append(chain)
             elif not chain.links and name in chain.bounds.drafters:
                 self._controller.record_opening(name, chain)
-        if not chains or not (chains := self._controller.select(name, chains)):
-            return
+        if chains and (chains := self._controller.select(name, chains)):
+            self._propose(name, chains)
+
+    def _propose(self, name: str, chains: list[Chain]) -> None:
         before, drafts = [], []
         for chain in chains:
             before.append(chain.ballots[-1].probability)
             drafts.append(Draft(chain.request, chain.tokens))
-        started = self._clock()
-        guesses = drafter.propose(drafts)
-        self._in_drafters += (seconds := self._clock() - started)
-        for chain, guess in zip(chains, guesses, strict=True):
-            if guess is None:
-                continue
-            token, confidence = operator.index(guess[0]), min(float(guess[1]), 1.0)
+        started, votes = self._clock(), []
+        try:
+            guesses = self._drafters[name].propose(drafts)
+            seconds = self._clock() - started
+            for chain, guess in zip(chains, guesses, strict=True):
+                if guess is not None:
+                    votes.append((chain, operator.index(guess[0]), min(float(guess[1]), 1.0)))
+        except BaseException as error:
+            if len(chains) == 1:
+                self._switch_off(name, chains[0], error)
+                return
+            for chain in chains:  # alone, to find the request that it fails on
+                self._propose(name, [chain])
+            return
+        self._in_drafters += seconds
+        for chain, token, confidence in votes:
             is_usable = 0 <= token < self._vocabulary_size and confidence >= chain.bounds.p_min
             if is_usable and chain.allows(token):
                 chain.ballots[-1].add(name, token, confidence)
         self._controller.record_guesses(name, chains, before, seconds)
 
-    def _for_each(self, action: Callable[..., None], *arguments: Any) -> None:
-        """Call it with each drafter's name and itself. One that fails must not take the reply with
-        it."""
-        for name, drafter in self._drafters.items():
-            try:
-                action(name, drafter, *arguments)
-            except BaseException as error:
-                # A new dictionary, as this loop is still in the old one.
-                self._drafters = {n: d for n, d in self._drafters.items() if n != name}
-                logger.warning("The drafter %s failed, and is switched off: %r", name, error)
-                logger.debug("Its traceback:", exc_info=True)
+    def _switch_off(self, name: str, chain: Chain, error: BaseException) -> None:
+        chain.bounds.drafters.remove(name)
+        chain.ready.discard(name)
+        self._record_failure(name, chain.request.sequence, error)
 
+    @contextmanager
+    def _surviving(self, name: str, sequence: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._record_failure(name, sequence, error)
 
-def _observe(name: str, drafter: Drafter, chain: Chain, verdict: Verdict) -> None:
-    if name in chain.bounds.drafters:
-        drafter.observe(chain.request, verdict)
+    def _record_failure(self, name: str, sequence: int, error: BaseException) -> None:
+        """Count and log an error, and clear the drafter's state, which may be half changed."""
+        self.failures[name] += 1
+        logger.warning("The drafter %s failed, and the reply goes on without it: %r", name, error)
+        logger.debug("Its traceback:", exc_info=error)
+        with suppress(BaseException):
+            self._drafters[name].clear_state(sequence)

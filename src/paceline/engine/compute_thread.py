@@ -13,16 +13,11 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar
 
+from paceline.waiting import fulfil
+
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-
-
-def fulfil(future: Future[Result], task: Callable[[], Result]) -> None:
-    try:
-        future.set_result(task())
-    except BaseException as error:
-        future.set_exception(error)
 
 
 class ComputeThread:

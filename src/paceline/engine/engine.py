@@ -1,10 +1,10 @@
 """The decode loop."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from paceline.caching.cache import PromptCache
+from paceline.caching.conversation import common_prefix
 from paceline.drafting.chain import Chain
 from paceline.drafting.protocol import HiddenStates, Verdict
 from paceline.drafting.speculator import Speculator
@@ -14,13 +14,10 @@ from paceline.engine.results import Metrics
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.step import Scored, Step
 from paceline.engine.verify import verify
-from paceline.errors import GenerationError
 from paceline.native.arrays import Logits
 from paceline.native.batch import Span
 from paceline.native.context import Context
 from paceline.native.hidden import Tap
-
-logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -56,6 +53,7 @@ class Engine:
             requests_in_passes=self._requests_in_passes,
             requests_running=len(self._scheduler.running),
             requests_waiting=len(self._scheduler.waiting),
+            drafter_failures=dict(self._speculator.failures),
         )
 
     def add(self, request: Request) -> None:
@@ -63,7 +61,7 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         """End a request with what it has. Its slot keeps the prefix for the next."""
-        if not request.is_finished:
+        if not request.has_ended:
             request.stop_reason = "cancelled"
             self._finish(request)
             self._run_errands()
@@ -73,51 +71,70 @@ class Engine:
         self._errands.append((is_due, errand))
         self._run_errands()
 
-    def step(self) -> None:
-        """Advance every running request by one pass of the target."""
+    def step(self) -> bool:
+        """Advance the running requests by one pass of the target.
+
+        Returns False if there was nothing to do: every request is paused, or waits for the disk.
+        """
+        shares: dict[Request, int] = {}
         try:
-            self._step()
+            if shares := self._scheduler.schedule():
+                self._step(shares)
+            can_go_on = bool(shares) or not all(each.is_paused for each in self._scheduler.running)
         except Exception as error:
-            try:
-                self._cache.slots.recover()
-            finally:
-                for request in list(self._scheduler.running or self._scheduler.waiting):
-                    request.error = error
-                    self._finish(request)
+            self._contain(error, list(shares))
+            can_go_on = True
         if self._errands:
             self._run_errands()
+        return can_go_on
 
-    def _step(self) -> None:
-        shares = self._schedule()
-        if not shares:
-            return
+    def _step(self, shares: dict[Request, int]) -> None:
+        self._prepare(next(iter(shares)))
         step = Step(shares, self._draft(shares))
         for scored in self._score(step):
             accepted = verify(scored.request, scored.draft, scored.logits)
             step.generated += self._commit(scored, accepted)
         self._conclude(step)
 
-    def _schedule(self) -> dict[Request, int]:
-        """Who runs, with the context ready for them. Nobody, if a medium cannot be encoded."""
-        if not (shares := self._scheduler.schedule()):
-            return shares
-        first = next(iter(shares))  # the others have its adapters, and a medium is alone
-        self._context.use(first.blend)
+    def _contain(self, error: Exception, in_pass: list[Request]) -> None:
+        """After a step has failed, end only the request that is at fault.
+
+        If that is not known, those of the pass each try again alone, until one fails by itself.
+        """
+        requests = self.requests
+        if len(in_pass) == 1:
+            in_pass[0].error = error
+        elif not any(request.error for request in requests):
+            for request in in_pass:
+                request.runs_alone = True
+            # A fault of the scheduler itself might recur for ever, so it costs the newest request.
+            if requests and not in_pass:
+                requests[-1].error = error
         try:
-            if placed := first.next_piece:
-                placed.piece.encode()
-        except (GenerationError, MemoryError) as error:
-            first.error = error
-            self._finish(first)
-            return {}
-        return shares
+            self._cache.recover()
+            for request in self._scheduler.running:
+                assert request.slot
+                # Its slot may still hold draft tokens, and its last token's logits are lost.
+                kept = common_prefix(request.slot.tokens, request.context_tokens[:-1])
+                self._rollback.rewind(request.slot, kept)
+        finally:
+            for request in requests:
+                if request.is_finished:
+                    self._finish(request)
+
+    def _prepare(self, first: Request) -> None:
+        """Ready the context for a pass. All in it have the same adapters, and a medium is alone."""
+        self._context.use(first.blend)
+        if placed := first.next_piece:
+            placed.piece.encode()
 
     def _draft(self, shares: dict[Request, int]) -> dict[Request, Chain]:
         """A chain for each request that is decoding. With the prompt chunks they fit one pass."""
         required = sum(shares.values())
+        outputs = sum(share if each.scores_prompt else 1 for each, share in shares.items())
         room = min(
             self._context.pass_tokens - required,
-            self._context.pass_outputs - len(shares),
+            self._context.pass_outputs - outputs,
             self._cache.slots.empty_cells - required,
         )
         room = max(room, 0)
@@ -135,20 +152,22 @@ class Engine:
         self._cache.make_room(sum(len(span.tokens) for span in step.spans))
         step.scoring_since = time.perf_counter()
         for spans in self._rollback.passes(step.spans):
-            for span, logits in zip(spans, self._run_pass(spans), strict=True):
+            for span, logits in zip(spans, self._run_pass(step, spans), strict=True):
                 request = step.owners[span.sequence]
                 assert request.slot
                 chain, tokens = step.chains.get(request), request.tokens
                 end = request.computed + len(span.tokens)
                 request.slot.tokens = request.in_context(chain.tokens if chain else tokens)[:end]
+                if request.scores_prompt:
+                    logits = request.score_prompt(span.start, logits)
                 if len(tokens) == request.prompt_length:
                     request.report_progress()
                 draft = chain.links if chain else ()
                 yield Scored(request, span, chain, draft, logits, len(tokens), end, len(spans))
 
-    def _run_pass(self, spans: list[Span]) -> list[Logits]:
+    def _run_pass(self, step: Step, spans: list[Span]) -> list[Logits]:
         for span in spans:
-            if span.outputs > 1:
+            if span.outputs > 1 and step.owners[span.sequence] in step.chains:
                 self._rollback.before_draft(self._cache.slots.all[span.sequence])
         scores = self._context.decode(spans)
         self._passes += 1
@@ -182,7 +201,7 @@ class Engine:
 
         def states(taps: Sequence[Tap]) -> HiddenStates:
             rows = self._context.hidden(span.sequence, taps)
-            start, kept = scored.end - len(rows), request.context_length - bool(span.outputs)
+            start, kept = scored.end - len(rows), request.context_length - bool(len(scored.logits))
             return HiddenStates(request.context_tokens, start, rows[: kept - start])
 
         self._speculator.observe_hidden(request, request.bounds.drafters, states)
@@ -196,6 +215,7 @@ class Engine:
         elif len(step.chains) == len(step.shares):
             self._speculator.record_pass(list(step.chains.values()), step.generated, seconds)
         for request in step.shares:
+            request.runs_alone = False
             if request.is_finished:
                 self._finish(request)
 
@@ -207,9 +227,8 @@ class Engine:
                 run()
 
     def _finish(self, request: Request) -> None:
-        self._scheduler.remove(request)
-        self._totals = self._totals.plus(request.counters)
-        stats = request.finish(self._context)
-        if stats and stats.drafts:
-            rates = (f"{each.accepted}/{each.offered}" for each in stats.acceptance_by_position)
-            logger.debug("Accepted by position: %s", " ".join(rates))
+        try:
+            self._scheduler.remove(request)
+            self._totals = self._totals.plus(request.counters)
+        finally:
+            request.finish(self._context)

@@ -27,11 +27,19 @@ class Output:
         self.logprobs: list[logprobs.TokenLogprob] | None = (
             [] if options.logprobs or options.top_logprobs else None
         )
+        self.prompt_logprobs: list[logprobs.TokenLogprob] | None = (
+            [] if options.prompt_logprobs else None
+        )
         self.reports_sampled_probabilities = options.post_sampling_probs
 
     @property
     def stopping_word(self) -> str | None:
         return None if self._is_cut else self._stream.stopped_by
+
+    def add_prompt_token(self, token: int, logits: Logits) -> None:
+        assert self.prompt_logprobs is not None
+        alternatives, vocabulary = self._options.top_logprobs, self._lexicon.vocabulary
+        self.prompt_logprobs.append(logprobs.measure(logits, token, alternatives, vocabulary))
 
     def add(self, token: int, logits: Logits) -> StopReason | None:
         """Keep a token, and say if it ends the reply."""
@@ -77,13 +85,14 @@ class Output:
             yield self._chunk(None, timing, reply)
 
     def _chunk(self, end: int | None, timing: Timing, reply: Reply | None) -> Chunk:
-        new = slice(self._sent, end)
+        new, is_first = slice(self._sent, end), self._sent == 0
         self._sent = end or len(self.token_ids)
         return Chunk(
             text="".join(self._texts[new]),
             token_ids=self.token_ids[new],
             logprobs=None if self.logprobs is None else self.logprobs[new],
             drafters=self._drafters[new],
+            prompt_logprobs=self.prompt_logprobs if is_first else None,
             timing=timing,
             reply=reply,
         )

@@ -1,13 +1,14 @@
 """One request on its way through the engine."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from paceline.caching.cache import Claim
-from paceline.caching.conversation import Slot
+from paceline.caching.conversation import Claim, Slot
+from paceline.caching.disk import DiskLookup
 from paceline.drafting.chain import Bounds
 from paceline.engine.counters import Counters
 from paceline.engine.output import Output
@@ -18,6 +19,8 @@ from paceline.native.arrays import Logits, Tokens
 from paceline.native.cells import position, text_of
 from paceline.native.context import Context
 from paceline.sampling.sampler import Sampler
+
+logger = logging.getLogger(__name__)
 
 Event: TypeAlias = Chunk | Exception
 Listener: TypeAlias = Callable[[Event], None]
@@ -65,6 +68,8 @@ class Request:
         encoder_input: Tokens | None = None,
         media: Sequence[Placed] = (),
         blend: Blend = Blend(),  # noqa: B008
+        unenforced: tuple[str, ...] = (),
+        tenant: str = "",
     ) -> None:
         self._prompt, self._media, self.blend = prompt, media, blend
         text = text_of(prompt)
@@ -86,8 +91,18 @@ class Request:
         self._listener = listener
         self._streams = streams
         self._reports_progress = streams and reports_progress
+        self._unenforced = unenforced
+        self.tenant = tenant
+        """Stands for its API key."""
 
         self.slot: Slot | None = None
+        self.disk_lookup = DiskLookup()
+        self.is_paused = False
+        """Whether its reader has fallen behind, so that it is left out of passes."""
+        self.runs_alone = False
+        """Whether its next pass is to be its own, since one that it shared has failed."""
+        self.has_ended = False
+        """Whether the engine has let go of it."""
         self._last_sequence: int | None = None
         self.stop_reason: StopReason | None = None
         self.error: Exception | None = None
@@ -167,6 +182,10 @@ class Request:
         return self.slot.sequence
 
     @property
+    def scope(self) -> str:
+        return self.claim.scope
+
+    @property
     def computed(self) -> int:
         return len(self.slot.tokens) if self.slot else 0
 
@@ -177,6 +196,12 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         return self._length > self.prompt_length and self.pending <= _LONGEST_GAP
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs logits at every position, for prompt logprobs that it still lacks."""
+        known = self._output.prompt_logprobs
+        return known is not None and len(known) < self.prompt_length - 1
 
     @property
     def is_finished(self) -> bool:
@@ -210,11 +235,21 @@ class Request:
 
     def _send_progress(self, timing: Timing) -> None:
         if self._reports_progress:
-            self._listener(Chunk(text="", token_ids=[], logprobs=None, timing=timing))
+            self._send(Chunk(text="", token_ids=[], logprobs=None, timing=timing))
+
+    def _send(self, chunk: Chunk) -> None:
+        """A listener that fails, such as a reply's parser, ends only its own request."""
+        try:
+            if not self.error:
+                self._listener(chunk)
+        except Exception as error:
+            self.error = error
 
     def leave_slot(self) -> None:
         self._count_prompt()
         self.slot = None
+        if self.sampler.constraint:
+            self.sampler.constraint.release()
 
     def _count_prompt(self) -> None:
         """Only what has been read counts, so a cancelled prompt does not look fast."""
@@ -222,6 +257,19 @@ class Request:
         if self._length > self.prompt_length:
             read = self.prompt_cells if self.encoder_input is None else len(self.encoder_input)
         self.counters.totals["prompt_tokens"] = max(self.counters.totals["prompt_tokens"], read)
+
+    def score_prompt(self, start: int, logits: Logits) -> Logits:
+        """Take the prompt's logprobs from rows that follow its tokens from `start` on.
+
+        Returns the row that is left to sample from, if the prompt is complete.
+        """
+        known = self._output.prompt_logprobs
+        assert known is not None
+        last = self.prompt_length - 1
+        # After a preemption, the first rows are known already.
+        for place in range(len(known), min(start + len(logits), last)):
+            self._output.add_prompt_token(int(self.tokens[place + 1]), logits[place - start])
+        return logits[last - start :] if self.remaining else logits[:0]
 
     def append(self, logits: Logits) -> int:
         """Choose and keep the next token, which may end the reply."""
@@ -243,9 +291,7 @@ class Request:
     def show(self, canvas: Canvas) -> None:
         if self._streams:
             timing = self._timing(time.perf_counter())
-            self._listener(
-                Chunk(text="", token_ids=[], logprobs=None, timing=timing, canvas=canvas)
-            )
+            self._send(Chunk(text="", token_ids=[], logprobs=None, timing=timing, canvas=canvas))
 
     def end_step(self, requests_in_pass: int, drafters: Sequence[tuple[str, ...]]) -> None:
         """`drafters` guessed the step's first tokens."""
@@ -255,7 +301,7 @@ class Request:
         self._first_token_at = self._first_token_at or self._last_token_at
         if self._streams and not self.is_finished:
             for chunk in self._output.next_chunks(self._timing(self._last_token_at)):
-                self._listener(chunk)
+                self._send(chunk)
 
     def _timing(self, now: float) -> Timing:
         return Timing(
@@ -265,11 +311,18 @@ class Request:
             slot=self._last_sequence,
         )
 
-    def finish(self, context: Context) -> Stats | None:
+    def finish(self, context: Context) -> None:
         """Tell the listener how the request ended."""
+        self.has_ended = True
+        try:
+            if not self.error:
+                self._send_reply(context)
+        except Exception as error:
+            self.error = error
         if self.error:
             self._listener(self.error)
-            return None
+
+    def _send_reply(self, context: Context) -> None:
         assert self.stop_reason
         stats = Stats(
             **vars(self._timing(time.perf_counter())),
@@ -283,13 +336,17 @@ class Request:
             text=self._output.close(),
             token_ids=self._output.token_ids,
             logprobs=self._output.logprobs,
+            prompt_logprobs=self._output.prompt_logprobs,
+            unenforced=self._unenforced,
             finish_reason=_FINISH_REASONS[self.stop_reason],
             seed=self.sampler.seed,
             stats=stats,
         )
         for chunk in self._output.next_chunks(stats, reply):
-            self._listener(chunk)
-        return stats
+            self._send(chunk)
+        if stats.drafts:
+            rates = (f"{each.accepted}/{each.offered}" for each in stats.acceptance_by_position)
+            logger.debug("Accepted by position: %s", " ".join(rates))
 
     @property
     def _inexact_reason(self) -> str | None:

@@ -142,6 +142,8 @@ class Metrics(Counts):
     requests_in_passes: int = 0
     requests_running: int
     requests_waiting: int
+    drafter_failures: Mapping[str, int] = field(default_factory=dict)
+    """How many errors each drafter has raised."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +165,10 @@ class Reply:
     token_ids: list[int]
     """Every generated token, including the one that ended the reply."""
     logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob] | None = None
+    """If they were asked for, one for each token of the prompt after the first."""
+    unenforced: tuple[str, ...] = ()
+    """What its schema or its tools ask for that the grammar could not enforce."""
     finish_reason: FinishReason
     seed: int
     """Pass it back as `seed` to get this reply again."""
@@ -211,6 +217,8 @@ class Chunk:
     logprobs: list[TokenLogprob] | None
     drafters: list[tuple[str, ...]] = field(default_factory=list)
     """For each token, those that guessed it."""
+    prompt_logprobs: list[TokenLogprob] | None = None
+    """As in the reply, on the first chunk that follows the prompt."""
     timing: Timing | None = None
     canvas: Canvas | None = None
     """With `diffusion_visual`, on a chunk of its own after each step."""

@@ -1,10 +1,11 @@
 """Who runs, and how many tokens each request puts into the next pass."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from paceline.caching.cache import PromptCache
+from paceline.caching.disk import DiskLookup
 from paceline.caching.slots import shared_cells
 from paceline.engine.request import Request
 from paceline.engine.turns import Turns
@@ -14,8 +15,13 @@ _HEADROOM = 32  # cells that each request should be able to grow by before anoth
 
 
 class Scheduler:
-    """Requests start in order of arrival. When their replies outgrow the context that they share,
-    the newest gives way and waits at the head of the queue; exactness hides that from its reply."""
+    """A tenant's requests start in order of arrival, and tenants get equal numbers of slots.
+
+    When their replies outgrow the context that they share, the newest is preempted, and waits at
+    the head of the queue; exactness hides that from its reply. A paused request is preempted as
+    soon as another waits. An error that is raised for one request becomes that request's `error`
+    before it propagates.
+    """
 
     def __init__(
         self, context: Context, cache: PromptCache, on_release: Callable[[Request], None]
@@ -36,44 +42,62 @@ class Scheduler:
         slots = [request.slot for request in self.running if request.slot]
         return self._context.cells - needed + shared_cells(slots)
 
-    def is_running(self, key: str | None) -> bool:
-        return key is not None and any(request.claim.key == key for request in self.running)
+    def is_running(self, scope: str, key: str) -> bool:
+        return _has_key(self.running, scope, key)
 
     def schedule(self) -> dict[Request, int]:
         """How many pending tokens each request computes next. Decoding comes before prompts."""
         for request in self.running:
             if request.slot and (shift := request.shift_if_full()):
                 self._cache.shift(request.slot, *shift)
+        if any(not request.is_paused for request in self.waiting):
+            for request in [each for each in self.running if each.is_paused]:
+                self._preempt(request)
         while self.free_cells < 0:
-            newest = self.running[-1]
-            self.remove(newest)
-            self.waiting.appendleft(newest)
-        if self._joins or not self.running:
+            paused = (request for request in self.running if request.is_paused)
+            self._preempt(next(paused, self.running[-1]))
+        if self.waiting and (self._joins or not self.running):
             self._admit()
-        budget = self._context.pass_tokens
-        shares = {}
-        for request in sorted(self._turns.next(self.running), key=lambda r: not r.is_decoding):
-            if share := min(self._advance(request), budget):
-                shares[request] = share
-                budget -= share
-        return shares
+        ready = list(filter(_begin_step, self.running))
+        # After a shared pass has failed, each of its requests gets one to itself.
+        suspects = [request for request in ready if request.runs_alone]
+        return self._divide(suspects[:1] or self._turns.next(ready))
 
     def remove(self, request: Request) -> None:
-        if request.slot is None:
+        if not (slot := request.slot):
             self.waiting.remove(request)
             return
         self._on_release(request)
         self.running.remove(request)
-        is_answered = len(request.slot.tokens) > 0 and (
+        is_answered = len(slot.tokens) > 0 and (
             request.computed >= request.prompt_cells or len(request.tokens) > request.prompt_length
         )
         self._cache.release(
-            request.slot,
-            request.claim,
-            request.prompt_cells,
-            is_answered=is_answered and not request.error,
+            slot, request.claim, request.prompt_cells, is_answered=is_answered and not request.error
         )
         request.leave_slot()
+
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.appendleft(request)
+
+    def _divide(self, requests: list[Request]) -> dict[Request, int]:
+        """Share a pass's tokens, and its rows of logits, of which each request may need one."""
+        tokens, spare_rows = self._context.pass_tokens, self._context.pass_outputs - len(requests)
+        shares = {}
+        for request in sorted(requests, key=lambda each: not each.is_decoding):
+            try:
+                share = min(self._advance(request), tokens)
+            except Exception as error:
+                request.error = error
+                raise
+            if share and request.scores_prompt:
+                share = min(share, 1 + spare_rows)
+                spare_rows -= share - 1
+            if share:
+                shares[request] = share
+                tokens -= share
+        return shares
 
     def _advance(self, request: Request) -> int:
         """Returns the tokens that it can compute in one go."""
@@ -84,30 +108,81 @@ class Scheduler:
         return min(request.stretch, (slot.next_pause or request.context_length) - request.computed)
 
     def _admit(self) -> None:
-        for request in list(self.waiting) if self._slots.idle else ():
-            if not self._slots.is_available(request.claim.slot) or self._has_to_wait(request):
-                continue
-            tokens, since = request.context_tokens, time.perf_counter()
-            growth = sum(min(each.room, _HEADROOM) for each in [*self.running, request])
-            free = self.free_cells - (growth if self.running else 0)
-            missing = len(tokens) - free
-            if missing > 0 and missing > self._cache.shareable(tokens, request.claim):
+        loading: list[Request] = []  # they wait for the disk, and a slot is kept for each
+        for request in self._in_fair_order():
+            is_full = len(self._slots.idle) <= len(loading)
+            victim = self._victim_for(request) if is_full and not loading else None
+            if is_full and not victim:
                 break
-            slot = self._cache.acquire(tokens, request.claim, free)
-            self.waiting.remove(request)
-            self.running.append(request)
-            request.start(slot, since)
-            if request.encoder_input is not None:
-                self._context.encode(request.encoder_input)
+            try:
+                if self._has_to_wait(request, loading):
+                    continue
+                if victim:
+                    self._preempt(victim)
+                if not self._slots.is_available(request.claim.slot):
+                    continue
+                tokens, claim = request.context_tokens, request.claim
+                growth = sum(min(each.room, _HEADROOM) for each in [*self.running, request])
+                free = self.free_cells - (growth if self.running else 0)
+                missing = len(tokens) - free
+                if missing > 0 and missing > self._cache.shareable(tokens, claim):
+                    break
+                if self._cache.prefetch(tokens, claim, free, request.disk_lookup):
+                    self._start(request, free)
+                else:
+                    loading.append(request)
+            except Exception as error:
+                request.error = error
+                raise
 
-    def _has_to_wait(self, request: Request) -> bool:
-        """For its conversation's turn, or for another request to read what both begin with."""
-        if self.is_running(request.claim.key):
+    def _in_fair_order(self) -> list[Request]:
+        """The waiting requests, by how many of their tenant's are running or ahead of them."""
+        counts = Counter(request.tenant for request in self.running)
+        ahead = {}
+        for request in self.waiting:
+            ahead[request] = counts[request.tenant]
+            counts[request.tenant] += 1
+        return sorted(self.waiting, key=ahead.__getitem__)
+
+    def _victim_for(self, request: Request) -> Request | None:
+        """The newest request of a tenant that would still have as many slots without it."""
+        counts = Counter(each.tenant for each in self.running)
+        if request.claim.slot is not None or not counts:
+            return None
+        tenant, most = counts.most_common(1)[0]
+        if most < counts[request.tenant] + 2:
+            return None
+        return next(each for each in reversed(self.running) if each.tenant == tenant)
+
+    def _start(self, request: Request, free_cells: int) -> None:
+        lookup, request.disk_lookup = request.disk_lookup, DiskLookup()
+        since = lookup.started or time.perf_counter()
+        slot = self._cache.acquire(request.context_tokens, request.claim, free_cells, lookup)
+        self.waiting.remove(request)
+        self.running.append(request)
+        request.start(slot, since)
+        if request.encoder_input is not None:
+            self._context.encode(request.encoder_input)
+
+    def _has_to_wait(self, request: Request, loading: list[Request]) -> bool:
+        """Whether it waits for its reader, its key's turn, or a prefix that it can share."""
+        claim = request.claim
+        if request.is_paused:
+            return True
+        if _has_key([*self.running, *loading], claim.scope, claim.key):
             return True
         return self._joins and any(
-            self._cache.follows(
-                request.context_tokens, request.claim, each.slot, each.context_tokens
-            )
+            self._cache.follows(request.context_tokens, claim, each.slot, each.context_tokens)
             for each in self.running
             if each.slot and not each.is_decoding
         )
+
+
+def _has_key(requests: list[Request], scope: str, key: str | None) -> bool:
+    return key is not None and any((r.scope, r.claim.key) == (scope, key) for r in requests)
+
+
+def _begin_step(request: Request) -> bool:
+    """Whether a running request can be in the next pass. Its grammar's mask may not be ready."""
+    constraint = request.sampler.constraint
+    return not request.is_paused and (constraint is None or constraint.begin_step())

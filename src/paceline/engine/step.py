@@ -43,7 +43,8 @@ def _span(request: Request, share: int, chain: Chain | None) -> Span:
     if chain:
         tokens = chain.tokens[-share - len(chain.links) :]
         return Span(request.sequence, request.position(first), tokens, 1 + len(chain.links))
-    outputs = int(share == request.pending and request.remaining > 0)
+    is_last = share == request.pending and request.remaining > 0
+    outputs = share if request.scores_prompt else int(is_last)
     tokens = request.context_tokens[first : first + share]
     if not (placed := request.next_piece):
         return Span(request.sequence, request.position(first), tokens, outputs)

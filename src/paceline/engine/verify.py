@@ -15,11 +15,14 @@ def verify(request: Request, draft: Sequence[Link], logits: Logits) -> int:
     """
     if not len(logits):
         return 0
+    constraint = request.sampler.constraint
     try:
         for position, guess in enumerate(draft):
             is_right = request.append(logits[position]) == guess.token
             if not is_right or request.is_finished:
                 return position + is_right
+            if constraint and not constraint.is_ready():
+                return position + 1  # its next mask is slow, and must not hold the others up
         request.append(logits[len(draft)])
     except Exception as error:  # its samplers and its grammar are its own, so only it fails
         request.error = error

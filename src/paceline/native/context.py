@@ -167,8 +167,14 @@ class Context:
         self._run(llama.llama_encode, [Span(0, 0, tokens, 0)])
 
     def _run(self, compute: Callable[[Any, Any], int], spans: Sequence[Span]) -> None:
+        # Reading a mapped file that has shrunk kills the process, and one that changes during the
+        # pass gives wrong logits.
+        if self.model.is_mapped:
+            self.model.check_files()
         with CapturedLog() as log:
             status = compute(self._handle, self._batch.fill(spans))
+        if self.model.is_mapped:
+            self.model.check_files()
         self._has_run, self._spans = True, spans
         if status == 1:
             raise ContextFullError("The model failed in a pass: its context is full.")

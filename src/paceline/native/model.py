@@ -3,6 +3,7 @@
 import ctypes
 import os
 from functools import cache
+from typing import BinaryIO
 
 import numpy as np
 
@@ -26,6 +27,12 @@ _copy_embeddings = bind(
 @cache
 def _init_numa(strategy: str) -> None:
     llama.llama_numa_init(_NUMA_STRATEGIES[strategy])
+
+
+def _version(file: BinaryIO) -> tuple[int, int]:
+    """What writing to a file changes. Its ctime also follows a rename, which does no harm."""
+    stat = os.fstat(file.fileno())
+    return stat.st_size, stat.st_mtime_ns
 
 
 class Model:
@@ -54,20 +61,28 @@ class Model:
             options, stock_repacking=kernels == "stock" and options.repack, simulate=simulate
         )
         self._params.struct.load_mtp = mtp
+        self.files = files
+        try:
+            self.open_files = [path.open("rb") for path in files.paths]
+            """Those that were loaded, whatever takes their names later."""
+        except OSError as error:
+            raise ModelError(f"Cannot load {error.filename}: {error.strerror}.") from error
+        self._versions = [_version(file) for file in self.open_files]
+        self.is_mapped = not simulate and options.weight_loading in ("auto", "mmap", "mmap+mlock")
+        """Whether passes read weights from the files themselves."""
         paths = (ctypes.c_char_p * len(files.paths))(*map(os.fsencode, files.paths))
         with capture_log() as log:
             self.handle = llama.llama_model_load_from_splits(paths, len(paths), self._params.struct)
         if not self.handle:
+            self._close_files()
             raise ModelError(f"Cannot load {files.paths[0]}: {log.reason}.")
 
         try:
             self.adapters = Adapters(self.handle, options)
         except BaseException:
             llama.llama_model_free(self.handle)
+            self._close_files()
             raise
-        self.files = files
-        self.open_files = [path.open("rb") for path in files.paths]
-        """Those that were loaded, whatever takes their names later."""
         self.kernels_name = kernels
         self._owns_kernels = not (kernels == "stock" or simulate or target)
         self.kernels: Kernels | None = target.kernels if target else None
@@ -75,7 +90,7 @@ class Model:
             self.kernels = Kernels(kernels, coarse=coarse)
         self.on_gpu = bool(self._params.gpus)
         self.on_worker = any(gpu.is_remote for gpu in self._params.gpus)
-        self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
+        self.vocabulary = Vocabulary.of(self.handle)
         self.parameters: int = llama.llama_model_n_params(self.handle)
         self.width: int = llama.llama_model_n_embd(self.handle)
         self.output_width: int = llama.llama_model_n_embd_out(self.handle)
@@ -111,9 +126,9 @@ class Model:
         token: int = llama.llama_model_decoder_start_token(self.handle)
         return token if 0 <= token < self.vocabulary.size else self.vocabulary.bos or 0
 
-    @property
-    def chat_template(self) -> str | None:
-        source: bytes | None = llama.llama_model_chat_template(self.handle, None)
+    def chat_template(self, name: str | None = None) -> str | None:
+        """The file's template of that name, or its default one."""
+        source: bytes | None = llama.llama_model_chat_template(self.handle, name and name.encode())
         return source.decode(errors="replace") if source else None
 
     @property
@@ -122,7 +137,15 @@ class Model:
         layers = llama.llama_model_target_layer_ids(self.handle)
         return tuple(layers[i] for i in range(llama.llama_model_target_layer_ids_n(self.handle)))
 
+    def check_files(self) -> None:
+        """Raise if one of its files has been written to since the load."""
+        for file, version in zip(self.open_files, self._versions, strict=True):
+            if _version(file) != version:
+                raise ModelError(f"{file.name} was changed while it was in use; load it again.")
+
     def embedding_matrix(self) -> Rows:
+        if self.is_mapped:
+            self.check_files()
         values = np.empty(_copy_embeddings(self.handle, None), np.float32)
         _copy_embeddings(self.handle, values.ctypes.data)
         return values.reshape(self.vocabulary.size, -1)
@@ -140,5 +163,8 @@ class Model:
             llama.llama_model_free(self.handle)
         self.handle = None
         self._params.close()
+        self._close_files()
+
+    def _close_files(self) -> None:
         for file in self.open_files:
             file.close()

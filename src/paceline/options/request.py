@@ -36,6 +36,9 @@ class RequestOptions(DiffusionOptions, ChatOptions, ConstraintOptions, SamplingO
     top_logprobs: int = option(
         0, "Report this many of the likeliest alternatives too.", "--n-probs", variable=False, ge=0
     )
+    prompt_logprobs: bool = option(
+        False, "Report those of the prompt's tokens too. Nothing is reused or stored.", flag=False
+    )
     post_sampling_probs: bool = option(
         False, "Report those that the samplers leave, not the model's own.", flag=False
     )
@@ -52,6 +55,13 @@ class RequestOptions(DiffusionOptions, ChatOptions, ConstraintOptions, SamplingO
         None,
         "A name for the conversation. Its requests take turns.",
         "cacheKey",
+        variable=False,
+        min_length=1,
+        max_length=512,
+    )
+    cache_salt: str | None = option(
+        None,
+        "Share caches only with requests that have the same salt.",
         variable=False,
         min_length=1,
         max_length=512,

@@ -9,7 +9,7 @@ from paceline.native.vocabulary import Vocabulary
 from paceline.sampling import filters
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class TokenLogprob:
     id: int
     bytes: bytes

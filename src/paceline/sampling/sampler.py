@@ -10,6 +10,7 @@ from paceline.native.arrays import Logits, Tokens
 from paceline.native.draw import Draw
 from paceline.options.sampling import SamplingOptions
 from paceline.sampling import filters, noise, stages
+from paceline.sampling.call_gate import CallGate
 from paceline.sampling.candidates import Candidates
 from paceline.sampling.constraint import Constraint, Mask
 from paceline.sampling.feedback import Feedback, feedback_for
@@ -29,11 +30,13 @@ class Sampler:
         *,
         piece: Callable[[int], bytes] = lambda token: b"",
         constraint: Constraint | None = None,
+        call_gate: CallGate | None = None,
         shares_noise: bool = True,
     ) -> None:
         self.seed = seed
         self.is_greedy = stages.is_greedy(options)
         self.constraint = constraint
+        self._call_gate = call_gate
         self._shares_noise = shares_noise
         self._choice = options.choice
         self._prompt_length = prompt_length
@@ -55,12 +58,16 @@ class Sampler:
     def choose(self, logits: Logits, history: Tokens) -> int:
         """The token that follows `history`, which is the prompt and the reply so far."""
         mask = self.constraint.mask() if self.constraint else None
+        if self._call_gate and mask is not None:
+            mask = self._call_gate.narrowed(mask, self._adjusted(logits, None))
         if self._choosing:
             token, self._last = self._draw(self._choosing, logits, history, mask), self._choosing
         else:
             token = self._choose_from(self._narrow(logits, history, mask), history)
         if self.constraint:
             self.constraint.advance(token)
+        if self._call_gate:
+            self._call_gate.advance(token)
         return token
 
     def _choose_from(self, pool: Candidates, history: Tokens) -> int:

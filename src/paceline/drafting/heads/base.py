@@ -5,7 +5,7 @@ import struct
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -63,6 +63,9 @@ class Head(Drafter):
         self._memory = context.memory
         self._no_row = np.zeros((1, width), np.float32)
         self._tracks = [Track(sequence, self._no_row) for sequence in range(context.sequences)]
+        # A model's own layers need no fingerprint, and hashing its files would take long.
+        is_own = context.model is context.target.model
+        self._fingerprint = bytes(16) if is_own else Origin.of(context).fingerprint.encode()
 
     @abstractmethod
     def _write(self, spans: Sequence[Span], rows: Sequence[Rows]) -> None:
@@ -128,11 +131,9 @@ class Head(Drafter):
         self._memory.share(source, target)
         self._tracks[target] = Track(target, original.rows, original.tokens, original.first)
 
-    @cached_property
-    def _fingerprint(self) -> bytes:
-        """A model's own layers need none, and hashing its files would take long."""
-        is_own = self._context.model is self._context.target.model
-        return bytes(16) if is_own else Origin.of(self._context).fingerprint.encode()
+    def clear_state(self, sequence: int) -> None:
+        self._memory.remove(sequence)
+        self._tracks[sequence] = Track(sequence, self._no_row)
 
     def _asked(self, drafts: Sequence[Draft]) -> Iterator[tuple[Draft, Track, int]]:
         """Each with its track, and the number of guesses that it has."""

@@ -1,8 +1,8 @@
 """The draft model writes on in its own tokens, until its text decides the target's next."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 import numpy as np
 
@@ -46,14 +46,14 @@ class TranslatingModel(DraftModel):
         self._ours, self._theirs = Speller(target), Speller(reader.vocabulary)
         pairs = dict(replacements).items()
         self._restore = Replacements((theirs, ours) for ours, theirs in pairs)
-        self._transcript = cache(
-            lambda sequence: Transcript(self._ours, self._theirs, Replacements(pairs))
+        self._transcripts: defaultdict[int, Transcript] = defaultdict(
+            lambda: Transcript(self._ours, self._theirs, Replacements(pairs))
         )
         self._attempts: dict[DraftRequest, _Attempt] = {}
         self._translations: dict[int, int | None] = {}
 
     def propose(self, drafts: Sequence[Draft]) -> list[Guess | None]:
-        known = {r: self._transcript(r.sequence).open_text(tokens) for r, tokens in drafts}
+        known = {r: self._transcripts[r.sequence].open_text(tokens) for r, tokens in drafts}
         for request, text in known.items():
             self._prepare(request, text)
         for _ in range(_MOST_PASSES):
@@ -70,14 +70,18 @@ class TranslatingModel(DraftModel):
         if attempt := self._attempts.pop(request, None):
             self._reader.release(request.sequence, attempt.settled)
 
+    def clear_state(self, sequence: int) -> None:
+        super().clear_state(sequence)
+        self._transcripts.pop(sequence, None)
+
     def _text(self, sequence: int, tokens: Tokens) -> Tokens:
-        transcript = self._transcript(sequence)
+        transcript = self._transcripts[sequence]
         transcript.follow(tokens)
         return transcript.settled
 
     def _prepare(self, request: DraftRequest, known: bytes) -> None:
         """An attempt lasts for as long as the text bears it out."""
-        attempt, settled = self._attempts.get(request), self._transcript(request.sequence).settled
+        attempt, settled = self._attempts.get(request), self._transcripts[request.sequence].settled
         if not attempt or attempt.settled is not settled or not attempt.text.startswith(known):
             text = whole_characters(known)
             self._attempts[request] = _Attempt(settled, self._theirs.tokenize(text), text)

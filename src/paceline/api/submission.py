@@ -1,0 +1,29 @@
+"""A request that can be cancelled while another thread is still preparing it."""
+
+from paceline.api.prompts import Messages, Prompt
+from paceline.api.runtime import Runtime
+from paceline.engine.request import Listener, Request
+from paceline.options import RequestOptions
+
+
+class Submission:
+    """Any thread may call `cancel`, before, during or after `submit`."""
+
+    def __init__(self, runtime: Runtime, listener: Listener, *, streams: bool = False) -> None:
+        self._runtime = runtime
+        self._listener = listener
+        self._streams = streams
+        self._cancellations = runtime.cancellations
+        self._request: Request | None = None
+        self._is_cancelled = False
+
+    def submit(self, prompt: Prompt | Messages, options: RequestOptions) -> None:
+        """Raises if the prompt is bad. Otherwise the listener hears how the request ends."""
+        self._request = self._runtime.submit(prompt, options, self._listener, streams=self._streams)
+        if self._is_cancelled or self._runtime.cancellations != self._cancellations:
+            self.cancel()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._request:
+            self._runtime.cancel(self._request)
