@@ -14,7 +14,6 @@ from paceline.options import RequestOptions
 from paceline.sampling import worker_pool
 from paceline.sampling.grammars import requested_grammar
 from paceline.sampling.worker import GrammarError
-from paceline.sampling.worker_matcher import mask_after
 from support.grammars import allowed, byte_matcher, follows
 from support.scripted import outcome, plain, scripted_llm
 
@@ -122,10 +121,19 @@ def test_a_mask_that_takes_too_long_fails_its_request(llm, monkeypatch):
 
 def test_a_draft_that_leads_into_a_slow_mask_does_not_change_the_reply():
     matcher = matcher_of(regex=f"x(a{ENDLESS}|bb)")
-    matcher.consume(b"x")
-    assert matcher.try_draft(mask_after, list(b"b"))
-    assert matcher.try_draft(mask_after, list(b"a")) is None
+    matcher.consume(list(b"x"))
+    assert matcher.mask_after(list(b"b"))
+    assert matcher.mask_after(list(b"a")) is None
     assert follows(matcher, "bb")
+
+
+def test_a_kept_draft_needs_no_more_calls(monkeypatch):
+    matcher = matcher_of(regex="[ab][cd][ef]")
+    assert matcher.mask_after(list(b"bd"))
+    assert matcher.mask_after(list(b"ac"))
+    monkeypatch.setattr(worker_pool.Worker, "start", None)
+    assert not follows(matcher, "ac")
+    assert allowed(matcher) == list(b"ef")
 
 
 def test_another_worker_takes_over_in_mid_reply():

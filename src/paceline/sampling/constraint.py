@@ -3,8 +3,7 @@
 import codecs
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 import regex
@@ -16,10 +15,8 @@ from paceline.options.constraints import Trigger
 from paceline.sampling.budget import ThinkingBudget
 from paceline.sampling.lexicon import Lexicon
 from paceline.sampling.matcher import Matcher
-from paceline.sampling.worker_matcher import allows_after, forced_after, mask_after
 
 Mask = NDArray[np.bool_]
-Result = TypeVar("Result")
 
 # A pattern is the user's, and could hold every request up. It gets this much, and more per token.
 _TRIGGER_SECONDS, _TRIGGER_SECONDS_PER_TOKEN = 0.5, 0.005
@@ -27,7 +24,7 @@ _TRIGGER_SECONDS, _TRIGGER_SECONDS_PER_TOKEN = 0.5, 0.005
 
 class Constraint:
     """`mask` and `advance` follow the tokens that are kept. The methods that take a history look
-    ahead along a draft, on a copy of the matcher, and cannot change the reply."""
+    ahead along a draft, and cannot change the reply."""
 
     def __init__(
         self,
@@ -93,23 +90,26 @@ class Constraint:
             return False
         if (scripted := self._scripted(history)) is not None:
             return token == scripted
-        return self._try_draft(allows_after, history, token) is not False
+        bits = self._bits_after(history)
+        return not bits or bool(bits[token // 8] >> token % 8 & 1)
 
     def forced(self, history: Tokens) -> int | None:
+        """The only token of text that can come next, if there is one."""
         if (scripted := self._scripted(history)) is not None:
             return scripted
-        return self._try_draft(forced_after, history)
+        bits = int.from_bytes(self._bits_after(history) or b"", "little")
+        token = bits.bit_length() - 1
+        is_text = bits.bit_count() == 1 and not self._lexicon.vocabulary.ends_generation(token)
+        return token if is_text else None
 
     def mask_after(self, history: Tokens) -> Mask | None:
-        bits = self._try_draft(mask_after, history)
+        bits = self._bits_after(history)
         return self._unpacked(bits) if bits else None
 
-    def _try_draft(
-        self, function: Callable[..., Result], history: Tokens, *arguments: int
-    ) -> Result | None:
+    def _bits_after(self, history: Tokens) -> bytes | None:
         if not self._active or self._has_ended(history):
             return None
-        return self._active.try_draft(function, history[self._kept :].tolist(), *arguments)
+        return self._active.mask_after(history[self._kept :].tolist())
 
     def _has_ended(self, history: Tokens) -> bool:
         return any(map(self._lexicon.vocabulary.ends_generation, history[self._kept :].tolist()))

@@ -25,7 +25,7 @@ from paceline.sampling.json_schema import (
 from paceline.sampling.one_of import make_exclusive
 from paceline.sampling.references import References
 from paceline.sampling.worker import GrammarError
-from paceline.sampling.worker_matcher import LIMITS
+from paceline.sampling.worker_matcher import LIMITS, fault_of
 
 Part: TypeAlias = dict[str, Any]
 
@@ -327,8 +327,7 @@ def _without_subschemas(part: Part) -> Part:
 def _fault(schema: Part) -> str:
     """llguidance's objection to a schema, if it has one."""
     grammar = json.dumps({"grammars": [{"lark_grammar": f"start: {json_rule(schema)}"}]})
-    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=LIMITS)
-    return re.sub(r"^(at )?\d+\(\d+\): ", "", matcher.get_error())
+    return fault_of(LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=LIMITS))
 
 
 @cache

@@ -1,14 +1,12 @@
 """A reply's place in its grammar, which a worker process keeps."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Callable
 
 from paceline.errors import DeadEndError, PacelineError
 from paceline.sampling import worker_matcher
 from paceline.sampling.worker import GrammarError
 from paceline.sampling.worker_pool import Worker, WorkerPool
-
-Result = TypeVar("Result")
 
 # The compute thread waits for a worker's calls, in seconds of its processor time: this long for
 # one, and over several steps no longer than the allowance for each. A usual call takes under 1 ms.
@@ -30,6 +28,8 @@ class Matcher:
         self._tokens: list[int] = []
         self._sent = 0  # how many of them the worker has
         self._mask: bytes | None = None
+        self._ahead: list[tuple[int, bytes]] = []
+        """A draft's tokens, each with the mask after it, which is used if the token is kept."""
         self._error: PacelineError | None = None
         self._worker: Worker | None = None
         self._is_computing = False
@@ -39,13 +39,16 @@ class Matcher:
         worker = pool.take()
         worker.answer = tokenize
         try:
-            worker.call(worker_matcher.next_mask, grammar, [])
+            worker.call(worker_matcher.next_mask, grammar, [], [])
         finally:
             pool.give_back(worker, self._mark)
 
-    def consume(self, tokens: Sequence[int]) -> None:
+    def consume(self, tokens: list[int]) -> None:
         self._tokens += tokens
-        self._mask = None
+        if self._ahead and [self._ahead[0][0]] == tokens:
+            self._mask = self._ahead.pop(0)[1]
+        else:
+            self._mask, self._ahead = None, []
 
     def begin_step(self) -> None:
         self._credit = min(self._credit + _ALLOWANCE_PER_STEP, _MOST_CREDIT)
@@ -59,7 +62,7 @@ class Matcher:
             if worker and self._is_computing:
                 has_ended = worker.poll()
             else:
-                worker = self._start_mask()
+                worker = self._start_mask([])
                 has_ended = self._wait(worker)
             self._is_computing = not has_ended
             self._mask = worker.result() if has_ended else None
@@ -79,37 +82,45 @@ class Matcher:
         assert self._mask is not None
         return self._mask
 
-    def try_draft(self, function: Callable[..., Result], *arguments: Any) -> Result | None:
-        """Ask the worker about a draft. None if it has no time, which can cost only speed."""
-        if not self._tries_drafts or self._credit <= 0 or not self.is_ready() or self._error:
+    def mask_after(self, draft: list[int]) -> bytes | None:
+        """None if the draft breaks the grammar, or if there is no time, which costs only speed."""
+        if not self.is_ready() or self._error:
             return None
-        if not (worker := self._worker):
-            return None
-        worker.start(function, *arguments)
-        try:
-            if self._wait(worker):
-                result: Result = worker.result()
-                return result
-        except GrammarError:
-            pass
-        # The reply may never go that way, so it must neither wait for this nor fail by it.
-        self._tries_drafts = False
-        self.release()
-        return None
+        for position, token in enumerate(draft):
+            if position == len(self._ahead) or self._ahead[position][0] != token:
+                del self._ahead[position:]
+                if not (mask := self._try_draft(draft[: position + 1])):
+                    return None
+                self._ahead.append((token, mask))
+        return self._ahead[len(draft) - 1][1] if draft else self._mask
 
     def release(self) -> None:
         if self._worker:
             self._pool.give_back(self._worker)
         self._worker, self._is_computing = None, False
+        self._mask, self._ahead = None, []
 
-    def _start_mask(self) -> Worker:
+    def _try_draft(self, draft: list[int]) -> bytes | None:
+        if not self._tries_drafts or self._credit <= 0:
+            return None
+        worker = self._start_mask(draft)
+        with contextlib.suppress(GrammarError):
+            if self._wait(worker):
+                mask: bytes | None = worker.result()
+                return mask
+        # The reply may never go that way, so it must neither wait for this nor fail by it.
+        worker.kill()
+        self._worker, self._tries_drafts = None, False
+        return None
+
+    def _start_mask(self, draft: list[int]) -> Worker:
         grammar = None
         if not self._worker:
             self._worker = self._pool.take(self._mark)
             self._worker.answer = self._tokenize
             grammar = None if self._worker.holder is self._mark else self._grammar
             self._sent = 0
-        self._worker.start(worker_matcher.next_mask, grammar, self._tokens[self._sent :])
+        self._worker.start(worker_matcher.next_mask, grammar, self._tokens[self._sent :], draft)
         self._sent = len(self._tokens)
         return self._worker
 

@@ -30,71 +30,46 @@ def load_vocabulary(pieces: list[bytes], end_tokens: list[int]) -> None:
     )
 
 
-def next_mask(grammar: str | None, tokens: list[int]) -> bytes:
-    """Consume more tokens, and return a bit for each that may follow. A grammar starts afresh."""
+def next_mask(grammar: str | None, tokens: list[int], draft: list[int]) -> bytes | None:
+    """Keep more tokens, and return a bit for each token that may follow them and the draft. A
+    grammar starts a new reply. None means that the draft leads nowhere."""
     global _reply
     if grammar is not None:
         _reply = _Reply(LLMatcher(_tokenizer, grammar, log_level=0, limits=LIMITS))
-    _reply.consume(tokens)
-    mask = _reply.matcher.compute_bitmask()
-    if _reply.matcher.is_error():
-        # Without the place in a grammar that the user may not have written.
-        raise GrammarError(re.sub(r"^(at )?\d+\(\d+\): ", "", _reply.matcher.get_error()))
-    return mask
+    _reply.keep(tokens)
+    matcher = _reply.after(draft)
+    mask = matcher.compute_bitmask()
+    if matcher.is_error() and not draft:
+        raise GrammarError(fault_of(matcher))
+    return None if matcher.is_error() else mask
 
 
-def allows_after(draft: list[int], token: int) -> bool | None:
-    """None, here and below, if the draft itself breaks the grammar."""
-    if not (copy := _reply.after(draft)):
-        return None
-    return (
-        copy.is_accepting()
-        if token in _tokenizer.eos_tokens
-        else bool(copy.validate_tokens([token]))
-    )
-
-
-def forced_after(draft: list[int]) -> int | None:
-    copy = _reply.after(draft)
-    return next(iter(copy.compute_ff_tokens()), None) if copy else None
-
-
-def mask_after(draft: list[int]) -> bytes | None:
-    copy = _reply.after(draft)
-    return copy.compute_bitmask() if copy else None
+def fault_of(matcher: LLMatcher) -> str:
+    """Its error, if any, without the place in a grammar that the user may not have written."""
+    return re.sub(r"^(at )?\d+\(\d+\): ", "", matcher.get_error())
 
 
 class _Reply:
-    """A matcher that follows the kept tokens, and a copy on which drafts are tried."""
+    """A matcher that follows the kept tokens, and a copy that follows a draft. Neither is ever
+    rolled back, so the copy's masks are those that the matcher would give."""
 
     def __init__(self, matcher: LLMatcher) -> None:
-        self.matcher = matcher
-        self._copy: LLMatcher | None = None
+        self._matcher = self._copy = matcher
         self._draft: list[int] = []  # what the copy has consumed beyond the kept tokens
 
-    def consume(self, tokens: list[int]) -> None:
-        if not tokens:
-            return
-        self.matcher.consume_tokens(tokens)
-        if self._copy and self._draft[: len(tokens)] != tokens:
-            self._move(self._copy, tokens)
-        del self._draft[: len(tokens)]
+    def keep(self, tokens: list[int]) -> None:
+        if tokens:
+            self._matcher.consume_tokens(tokens)
+            self._draft = []
 
-    def after(self, draft: list[int]) -> LLMatcher | None:
-        if not self._copy or self._copy.is_error():
-            self._copy, self._draft = self.matcher.deep_copy(), []
-        self._move(self._copy, draft)
-        return None if self._copy.is_error() else self._copy
-
-    def _move(self, copy: LLMatcher, draft: list[int]) -> None:
-        shared = 0
-        while self._draft[shared : shared + 1] == draft[shared : shared + 1] != []:
-            shared += 1
-        if len(self._draft) > shared:
-            copy.rollback(len(self._draft) - shared)
-        if len(draft) > shared:
-            copy.consume_tokens(draft[shared:])
-        self._draft = list(draft)
+    def after(self, draft: list[int]) -> LLMatcher:
+        if not draft:
+            return self._matcher
+        if not self._draft or draft[:-1] != self._draft:
+            self._copy, self._draft = self._matcher.deep_copy(), []
+        self._copy.consume_tokens(draft[len(self._draft) :])
+        self._draft = draft
+        return self._copy
 
 
 class _Adapter:

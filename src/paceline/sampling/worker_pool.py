@@ -88,11 +88,11 @@ class Worker:
     def wait(self, seconds: float) -> bool:
         """Whether the call ends within about this much of its processor time, so that a busy
         machine makes no difference. A process that does not run at all gets a second."""
-        if self.poll():
+        if self.poll(milliseconds=10):
             return True
         with contextlib.suppress(psutil.Error):
             limit, deadline = self._processor_time() + seconds, time.monotonic() + 1
-            while not self.poll() and self._processor_time() < limit:
+            while not self.poll(milliseconds=10) and self._processor_time() < limit:
                 if time.monotonic() > deadline:
                     break
         return self.poll(0)
@@ -124,7 +124,7 @@ class Worker:
         with theirs:
             self.start(worker.fork)
             send_handle(self._connection, theirs.fileno(), self._process.pid)
-        while not self.poll():
+        while not self.poll(milliseconds=20):
             pass
         return Worker(ours, self.result())
 
