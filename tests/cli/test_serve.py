@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -6,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import click
@@ -17,9 +19,11 @@ from paceline import OptionError, ResourceError
 from paceline.cli.llama_flags import foreign_flags, sort_out
 from paceline.cli.main import cli
 from paceline.cli.serve import serve
+from paceline.native.log import capture_log
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
 from scripts.llama_source import llama_source
+from support.serving import eventually
 from support.signals import signal_another_thread
 
 OWN = serve.takes_value(click.Context(serve))
@@ -151,22 +155,56 @@ def test_signals_are_heard_whichever_thread_gets_them(tiny):
     with started(tiny(context_length=2**17), "-c", 0, "--drain-seconds", 1000) as server:
         process, client, _ = server
         request = {"prompt": "a", "n_predict": 100_000, "ignore_eos": True, "stream": True}
-        with client.stream("POST", "/completion", json=request):
+        with client.stream("POST", "/completion", json=request) as response:
             signal_another_thread(process, signal.SIGTERM)
             assert "Finishing" in process.stderr.readline()
             signal_another_thread(process, signal.SIGTERM)
-            assert process.wait(60) == 0
+            *_, last = (json.loads(line[6:]) for line in response.iter_lines() if line)
+        assert last["error"]["code"] == 503
+        assert process.wait(60) == 0
+        assert "Traceback" not in process.stderr.read()
+
+
+def test_sigterm_while_the_model_loads_ends_the_server(smol, tmp_path):
+    path = tmp_path / "api.sock"
+    command = [sys.executable, "-m", "paceline", "serve", smol("Q8_0"), "--host", path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            eventually(path.exists)
+            time.sleep(0.15)
+            process.terminate()
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, path.exists()) == (0, False)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_libllama_s_log_callback_is_not_lost(number):
+    previous = signal.signal(number, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), capture_log():
+            ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(number))()
+    finally:
+        signal.signal(number, previous)
+
+
+def test_a_grammar_and_a_grammar_file_exclude_each_other(tiny, tmp_path):
+    (tmp_path / "a.gbnf").write_text('root ::= "a"')
+    flags = ["--grammar", 'root ::= "b"', "--grammar-file", str(tmp_path / "a.gbnf")]
+    assert "not both" in CliRunner().invoke(cli, ["serve", str(tiny()), *flags]).output
 
 
 def test_what_cannot_start_says_why(tiny, tmp_path):
     def start(*flags):
-        previous = signal.getsignal(signal.SIGTERM)
+        previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             CliRunner().invoke(
                 cli, ["serve", str(tiny()), *map(str, flags)], catch_exceptions=False
             )
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,

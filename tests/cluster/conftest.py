@@ -7,22 +7,13 @@ from unittest import mock
 
 import pytest
 
+from paceline.cluster.replicas import build_app
 from paceline.folders import cache_folder
 
 
 @pytest.fixture(scope="module")
 def private_ray():
     """The URL of Ray Serve, on an instance of its own that keeps to loopback."""
-
-    def bind_to_loopback():
-        """Each replica opens a gRPC port on all interfaces, and Ray has no setting for it."""
-        from ray._common import tls_utils
-
-        add_port = tls_utils.add_port_to_grpc_server
-        tls_utils.add_port_to_grpc_server = lambda server, address: add_port(
-            server, address.replace("[::]", "127.0.0.1")
-        )
-
     with contextlib.ExitStack() as stack:
         # Its sockets' paths have to be short.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp"))
@@ -33,15 +24,19 @@ def private_ray():
             "HOME": folder,
             "PACELINE_CACHE": str(cache_folder()),
             "RAY_USAGE_STATS_ENABLED": "0",
-            # Or else it replaces 127.0.0.1 with the address that leads to 8.8.8.8.
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         stack.enter_context(mock.patch.dict(os.environ, variables))
+        os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
         import ray
         from ray import serve
+        from ray._private import ray_constants
 
-        # That variable is read on import, which another test may have done.
-        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        # `serve run` too builds the application first, and then starts Ray.
+        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", True))
+        build_app({"model": "model.gguf"})
+        # Or else Ray would look for the address that leads to 8.8.8.8, and listen there.
+        assert not ray_constants.ENABLE_RAY_CLUSTER
+        assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
         stack.callback(ray.shutdown)
         ray.init(
             address="local",
@@ -50,8 +45,6 @@ def private_ray():
             resources={"TPU": 0},  # which it would describe from metadata
             object_store_memory=80 << 20,
             include_dashboard=False,
-            runtime_env={"worker_process_setup_hook": bind_to_loopback},
-            _node_ip_address="127.0.0.1",
             _temp_dir=folder,
         )
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -1,5 +1,6 @@
 """Two replicas on one private instance of Ray. The last test kills one."""
 
+import gzip
 import json
 import os
 import signal
@@ -25,7 +26,7 @@ def url(private_ray, tiny):
     from ray import serve
 
     # As `serve run` gives them: all text.
-    words = "replicas=2 fronts=1 threads=1 ctx_size=0 api_key=secret max_tokens=8 temperature=0"
+    words = "replicas=2 fronts=1 threads=1 ctx_size=0 api_key=secret,b max_tokens=8 temperature=0"
     keywords = dict(word.split("=") for word in words.split())
     serve.run(build_app({"model": str(tiny(context_length=2**16)), **keywords}))
     return private_ray
@@ -98,6 +99,33 @@ def test_the_routes_and_their_guards_are_the_servers(http):
     assert http.post("/v1/messages", json={"messages": [user("a")], "max_tokens": 2}).is_success
     assert "not JSON" in http.post("/completion", content="{").json()["error"]["message"]
     assert http.post("/completion", content=b" " * (33 << 20)).status_code == 413
+
+
+def test_keys_are_kept_apart(client):
+    other, messages = client.with_options(api_key="b"), [user("the code is 4711")]
+    replies = [chat(each, messages) for each in (client, other, client)]
+    assert len({replica for replica, _ in replies}) == 1
+    cached = [reply.usage.prompt_tokens_details.cached_tokens for _, reply in replies]
+    assert cached[1] == 0
+    assert cached[2] == replies[2][1].usage.prompt_tokens - 1
+
+
+def test_a_stored_response_is_found_on_its_replica(client):
+    for number in range(8):
+        first = client.responses.create(model="", input=f"{number}")
+        second = client.responses.create(model="", input="on", previous_response_id=first.id)
+        assert client.responses.retrieve(second.id).output == second.output
+        assert client.responses.create(model="", input=[{"id": second.output[0].id}, user("on")])
+    with pytest.raises(openai.NotFoundError):
+        client.with_options(api_key="b").responses.retrieve(second.id)
+
+
+def test_a_compressed_body_reaches_its_conversation_s_replica(client, http):
+    for number in range(8):
+        messages = [user(f"{number}")]
+        body, headers = json.dumps({"messages": messages}).encode(), {"content-encoding": "gzip"}
+        response = http.post("/v1/chat/completions", content=gzip.compress(body), headers=headers)
+        assert (response.status_code, response.headers[REPLICA]) == (200, chat(client, messages)[0])
 
 
 def test_a_client_that_leaves_frees_its_slot(client, http):

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from paceline import OptionError
@@ -11,7 +13,8 @@ ELSEWHERE = "https://pages.example"
 def test_only_health_and_the_page_are_open(tiny, tmp_path):
     keys = tmp_path / "keys"
     keys.write_text("\ufeff# a comment\r\nfiled\r\n\r\n")
-    with serving(tiny(), api_key="one,two", api_key_file=keys) as server:
+    (tmp_path / "more").write_text("another")
+    with serving(tiny(), api_key="one,two", api_key_file=[keys, tmp_path / "more"]) as server:
 
         def status(path, **headers):
             return server.http.get(path, headers=headers).status_code
@@ -22,6 +25,7 @@ def test_only_health_and_the_page_are_open(tiny, tmp_path):
             assert status("/props", authorization=f"Bearer {key}".strip()) == 401
         assert status("/props", authorization="Bearer two") == 200
         assert status("/props", **{"x-api-key": "filed"}) == 200
+        assert status("/props", **{"x-api-key": "another"}) == 200
         assert server.http.post("/completion").json()["error"]["type"] == "authentication_error"
 
 
@@ -36,7 +40,6 @@ def test_a_key_that_turns_out_empty_does_not_open_the_server(tmp_path):
     ("headers", "status"),
     [
         ({}, 200),
-        ({"host": "proxy.example"}, 200),
         ({"origin": "http://localhost:1", "host": "localhost:1"}, 200),
         ({"origin": "http://localhost:2", "host": "localhost:1"}, 403),
         ({"origin": ELSEWHERE}, 403),
@@ -49,6 +52,25 @@ def test_pages_of_other_origins_are_refused(served, headers, status):
     response = served.http.post("/tokenize", content="{}", headers=headers)
     assert response.status_code == status
     assert "access-control-allow-origin" not in response.headers
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        *((name, 403) for name in ("rebound.example", "localhost.example:80", "notlocalhost", "[")),
+        *((name, 200) for name in ("LocalHost:1", "localhost.", "app.localhost", "10.0.0.2:8")),
+        *((name, 200) for name in ("[::1]:8080", "host.docker.internal", socket.gethostname())),
+    ],
+)
+def test_a_rebound_name_is_refused_even_without_an_origin(served, host, status):
+    assert served.http.get("/slots", headers={"host": host}).status_code == status
+
+
+@pytest.mark.parametrize("options", [{"cors_origins": "https://proxy.example"}, {"api_key": "k"}])
+def test_a_proxy_s_name_passes_if_it_is_listed_or_there_is_a_key(tiny, options):
+    with serving(tiny(), loads=False, **options) as server:
+        headers = {"host": "proxy.example", "x-api-key": "k"}
+        assert server.http.get("/openapi.json", headers=headers).status_code == 200
 
 
 def test_a_listed_origin_is_let_in(tiny):

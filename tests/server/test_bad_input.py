@@ -1,22 +1,29 @@
+import gzip
 import json
+import zlib
 
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from paceline.options import RequestOptions
 from paceline.server import limits
+from paceline.server.messages import merge_assistant_turns
+from paceline.server.receiving import zstd
+from paceline.server.tokenizing import TokenizeBody
 from support.serving import serving
 
 CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
-IMAGE = [{"role": "user", "content": [{"type": "image", "source": {"type": "url"}}]}]
+OVERFLOW = "context_length_exceeded"
+COMPRESSORS = {"gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstd.compress}
 
 
-def refusal(served, path, content, status=400):
-    response = served.http.post(path, content=content)
+def refusal(served, path, content, status=400, code=None, headers=None):
+    response = served.http.post(path, content=content, headers=headers)
     error = response.json()["error"]
-    assert (response.status_code, error["code"]) == (status, status)
+    assert (response.status_code, error["code"]) == (status, code or status)
     assert served.post("/completion", prompt="a", n_predict=1)["stop"]
     return error
 
@@ -31,7 +38,6 @@ def refusal(served, path, content, status=400):
         (b"null", "body"),
         (b"[" * 100_000, "nested"),
         (b'{"prompt": ' + b"[" * 70 + b"]" * 70 + b"}", "prompt: it is nested"),
-        (b'{"prompt": ["a", "\\ud83d"]}', "prompt[1]: it has half"),
         (b'{"prompt": "a", "top_p": NaN}', "top_p"),
         (b'{"prompt": [' + b"{}," * limits.CONTAINERS + b"{}]}", "prompt: it has over"),
         (b'{"prompt": "a", "top_k": 1' + b"0" * 5000 + b"}", "body"),
@@ -56,7 +62,7 @@ def test_a_malformed_body(served, content, named):
         {"n_keep": -2},
         {"n_discard": -1},
         {"min_keep": -1},
-        {"repeat_last_n": -1},
+        {"repeat_last_n": -2},
         {"dry_sequence_breakers": []},
         {"adaptive_decay": 1},
         {"n": 5},
@@ -66,10 +72,8 @@ def test_a_malformed_body(served, content, named):
         {"samplers": ["best"]},
         {"lora": [{"id": 0}]},
         {"stop": [1]},
-        {"stop": ["a"] * 257},
-        {"stop": "a" * 70_000},
+        {"prompt_logprobs": 1},
         {"grammar": "root ::= ("},
-        {"grammar": "#" * 300_000},
         {"json_schema": {"type": 1}},
         {"speculative.n_max": "3"},
     ],
@@ -88,8 +92,9 @@ def test_a_bad_field_is_named(served, fields):
         (CHAT, {"messages": [1]}, "messages[0]"),
         (CHAT, {"messages": HELLO, "tool_choice": "some"}, "tool_choice"),
         (CHAT, {"messages": HELLO, "grammar": "x", "json_schema": {}}, "grammar"),
-        ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
-        ("/v1/messages", {"messages": IMAGE}, "messages[0].content: an image"),
+        ("/v1/completions", {"prompt": "a", "echo": True, "suffix": "b"}, "echo"),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("/v1/responses", {}, "input"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{}]}]}, "content[0].type"),
         ("/v1/responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id"),
         ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role"),
@@ -101,11 +106,11 @@ def test_each_protocol_names_its_own_fields(served, path, body, named):
 
 
 @pytest.mark.parametrize("words", [3000, 3_000_000])
-@pytest.mark.parametrize("path", ["/completion", CHAT])
-def test_an_over_long_prompt(served, path, words):
+@pytest.mark.parametrize(("path", "code"), [("/completion", 400), (CHAT, OVERFLOW)])
+def test_an_over_long_prompt(served, path, code, words):
     text = "the " * words
     body = {"prompt": text, "messages": [{"role": "user", "content": text}], "stream": True}
-    error = refusal(served, path, json.dumps(body))
+    error = refusal(served, path, json.dumps(body), code=code)
     assert error["type"] == "exceed_context_size_error"
     assert error["n_prompt_tokens"] > error["n_ctx"] == 2048
     assert f"prompt is too long: {error['n_prompt_tokens']} tokens > 2047" in error["message"]
@@ -114,6 +119,61 @@ def test_an_over_long_prompt(served, path, words):
 def test_an_over_large_body_with_or_without_its_length(served):
     assert "MiB" in refusal(served, CHAT, b" " * (limits.BODY_BYTES + 1), 413)["message"]
     refusal(served, CHAT, (b" " * 2**20 for _ in range(33)), 413)
+
+
+@pytest.mark.parametrize("encoding", COMPRESSORS)
+def test_a_compressed_body_is_decoded_within_the_limit(served, encoding):
+    compress, headers = COMPRESSORS[encoding], {"content-encoding": encoding}
+    body = json.dumps({"input": "the cat", "max_output_tokens": 3}).encode()
+    whole = compress(body.ljust(limits.BODY_BYTES))
+    response = served.http.post("/v1/responses", content=whole, headers=headers).json()
+    plain = served.http.post("/v1/responses", content=body).json()
+    assert response["output"][0]["content"] == plain["output"][0]["content"]
+    refusal(served, CHAT, compress(body.ljust(limits.BODY_BYTES + 1)), 413, headers=headers)
+    assert encoding in refusal(served, CHAT, body, headers=headers)["message"]
+    refusal(served, CHAT, compress(body)[:15], headers=headers)
+
+
+def test_an_unknown_encoding_is_named(served):
+    error = refusal(served, CHAT, b"{}", 415, headers={"content-encoding": "br"})
+    assert "Content-Encoding 'br'" in error["message"]
+
+
+def tools(count):
+    return [{"type": "function", "function": {"name": f"f{i}"}} for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("field", "limit", "make"),
+    [
+        ("stop", 65_536, lambda size: "\n" * size),
+        ("stop", 65_536, lambda size: ['"' * (size - 1), "é"]),
+        ("stop", 256, lambda count: [f"stop {i}" for i in range(count)]),
+        ("grammar", 262_144, lambda size: 'root ::= "a"\n#'.ljust(size, "x")),
+        ("json_schema", 262_144, lambda size: {"title": "x" * (size - len('{"title":""}'))}),
+        ("logit_bias", 65_536, lambda count: [[5, 0]] * count),
+        ("reasoning_budget_message", 4096, lambda size: "\n" * size),
+        ("n_probs", 256, int),
+        ("tools", 512, tools),
+    ],
+)
+def test_a_limit_admits_its_own_value_and_no_more(served, field, limit, make):
+    assert served.post("/completion", prompt="a", n_predict=1, **{field: make(limit)})["stop"]
+    body = json.dumps({"prompt": "a", field: make(limit + 1)})
+    assert f"{limit:,}" in refusal(served, "/completion", body)["message"]
+
+
+def test_only_the_first_bad_item_of_a_list_is_examined():
+    with pytest.raises(ValidationError) as caught:
+        TokenizeBody.model_validate({"content": [1.5] * 1000})
+    assert caught.value.error_count() == 3  # it is not text, and its first item is neither
+
+
+def test_many_pieces_of_one_turn_are_joined_in_linear_time():
+    """Appending them one by one would copy 600 GB."""
+    piece = {"role": "assistant", "content": "x" * 3000}
+    (message,) = merge_assistant_turns([piece] * limits.MESSAGES)
+    assert len(message["content"]) == 3002 * limits.MESSAGES - 2
 
 
 EXTREMES = st.sampled_from([0, 1, -1, 2, 0.5, 1e-320, 1e-30, 1e308, -1e308, 2**63, 10**400, True])

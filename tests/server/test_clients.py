@@ -6,6 +6,7 @@ import logging
 import anthropic
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from support.serving import serving
 from support.templates import LAMP, QWEN, WEATHER, qwen_call, template_path
@@ -233,13 +234,54 @@ def test_legacy_thinking_comes_in_whole_pieces(qwen, say):
     assert {"reasoning_content": "234567890"} in deltas
 
 
-def test_a_picture_from_a_tool_does_not_end_the_conversation(qwen):
-    call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
-    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
-    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
-    items = [
-        {"type": "function_call", "call_id": "a", "name": "look"},
-        {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]},
+@pytest.mark.parametrize("stream", [False, True])
+def test_functions_work_as_they_did_before_tools(qwen, say, stream):
+    def ask(history, **fields):
+        create = qwen.openai.chat.completions.create
+        result = create(model="", messages=history, functions=FUNCTIONS, stream=stream, **fields)
+        state = ChatCompletionStreamState()
+        for chunk in result if stream else ():
+            state.handle_chunk(chunk)
+        return (state.get_final_completion() if stream else result).choices[0]
+
+    say("</think>" + qwen_call("weather", city="Oslo") + qwen_call("lamp", on="true"))
+    choice = ask(HELLO)
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    call = choice.message.function_call.to_dict()
+    assert call == {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    assert ask(HELLO, function_call={"name": "lamp"}).message.function_call.name == "lamp"
+    assert ask(HELLO, function_call="none").message.function_call is None
+
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": None, "function_call": call},
+        {"role": "function", "name": "weather", "content": "mild"},
     ]
-    counted = qwen.post("/v1/messages/count_tokens", messages=HELLO + turns)["input_tokens"]
-    assert counted == qwen.post("/v1/responses/input_tokens", input=HELLO + items)["input_tokens"]
+    modern = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": call}]},
+        {"role": "tool", "tool_call_id": "a", "content": "mild"},
+    ]
+    rendered = qwen.post("/apply-template", messages=history, functions=FUNCTIONS)
+    assert rendered == qwen.post("/apply-template", messages=modern, tools=[WEATHER, LAMP])
+
+
+def test_a_full_context_is_reported_in_each_protocol_s_words(served):
+    long = [{"role": "user", "content": "the " * 3000}]
+    with pytest.raises(openai.BadRequestError) as caught:
+        served.openai.responses.create(model="", input=long)
+    assert caught.value.code == "context_length_exceeded"
+    first, *_, last = served.events("/v1/responses", input=long)
+    assert (first["type"], last["type"]) == ("response.created", "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as caught:
+        served.anthropic.messages.create(model="", messages=long, max_tokens=9, stream=True)
+    assert caught.value.body["type"] == "error"
+    base = served.anthropic.messages.count_tokens(model="", messages=long).input_tokens - 3000
+    nearly = [{"role": "user", "content": "the " * (2044 - base)}]
+    for max_tokens, reason in [(9, "model_context_window_exceeded"), (2, "max_tokens")]:
+        request = {"model": "", "messages": nearly, "max_tokens": max_tokens}
+        assert served.anthropic.messages.create(**request).stop_reason == reason
+        with served.anthropic.messages.stream(**request) as events:
+            assert events.get_final_message().stop_reason == reason

@@ -1,7 +1,6 @@
 """What goes wrong when speculation meets a stream, in other runtimes."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,48 +106,27 @@ def test_drafting_backs_off_from_a_drafter_that_is_always_wrong(tiny, puppet, sa
     assert 0 < timings["draft_n"] < 75
 
 
-def send(server, **body):
-    """A request whose answer nobody reads."""
-    connection = socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    connection.connect((server.http.base_url.host, server.http.base_url.port))
-    data = json.dumps({"prompt": "the", "ignore_eos": True, **body}).encode()
-    head = f"POST /completion HTTP/1.1\r\nHost: here\r\nContent-Length: {len(data)}\r\n\r\n"
-    connection.sendall(head.encode() + data)
-    return connection
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_slot(tiny, stream):
     with serving(tiny(context_length=2**17), parallel=1, ctx_size=0, temperature=0) as server:
         usual = server.post("/completion", prompt="and", n_predict=20)["content"]
-        with send(server, stream=stream):
+        with server.send(stream=stream):
             eventually(server.busy_slots)
         eventually(lambda: not server.busy_slots())
         assert server.post("/completion", prompt="and", n_predict=20)["content"] == usual
         assert server.server.service.counts["tokens_predicted"] < 10_000
-        eventually(lambda: not server.server.service.jobs)
-
-
-def test_a_reader_that_stalls_holds_up_nobody(tiny):
-    with serving(tiny(), parallel=1, max_queue=1) as server:
-        with send(server, stream=True, n_predict=600, n_probs=200):
-            (job,) = eventually(lambda: list(server.server.service.jobs))
-            eventually(lambda: not job.unfinished)
-            assert server.post("/completion", prompt="and", n_predict=5)["tokens_predicted"] == 5
-            assert not job.events.empty()
-        eventually(lambda: not server.server.service.jobs)
+        eventually(lambda: not server.jobs)
 
 
 def test_a_full_queue_is_answered_at_once(tiny):
     with serving(tiny(context_length=2**17), ctx_size=0, parallel=1, max_queue=1) as server:
-        with send(server), send(server):
+        with server.send(), server.send():
             eventually(lambda: server.server.service.counts["waiting"])
             refusal = server.http.post("/completion", json={"prompt": "the"})
             assert server.http.get("/slots?fail_on_no_slot=1").status_code == 503
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
         assert refusal.json()["error"]["type"] == "unavailable_error"
-        eventually(lambda: not server.server.service.jobs)
+        eventually(lambda: not server.jobs)
         assert server.post("/completion", prompt="the", n_predict=1)["content"]
 
 

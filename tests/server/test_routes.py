@@ -25,7 +25,12 @@ def test_a_completion_and_its_stream(served):
         assert result.items() >= expected.items()
         assert (result["tokens_evaluated"], result["tokens_predicted"]) == (3, 9)
         assert result["generation_settings"]["n_predict"] == 9
-        assert result["paceline"] == {"seed": 1, "exact": True, "inexact_reason": None}
+        assert result["paceline"] == {
+            "seed": 1,
+            "exact": True,
+            "inexact_reason": None,
+            "unenforced": [],
+        }
     assert last["timings"]["cache_n"] == 2
 
 

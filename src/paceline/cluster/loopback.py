@@ -8,7 +8,6 @@ import os
 
 import ray
 from ray._common import tls_utils
-from ray._common.network_utils import build_address
 from ray._private import ray_constants
 from ray.serve._private import replica
 
@@ -29,9 +28,10 @@ def listen_on_node_address() -> None:
 
     Ray opens the port after the deployment's constructor, so that is where to call this.
     """
-    address = build_address(ray.util.get_node_ip_address(), 0)
+    node = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    address = f"[{node}]:0" if ":" in node else f"{node}:0"
 
     def add_port(server: object, _all_interfaces: str) -> object:
         return tls_utils.add_port_to_grpc_server(server, address)  # type: ignore[no-untyped-call]
 
-    replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined, assignment]
+    replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined]

@@ -11,7 +11,6 @@ from paceline.server.bodies import Array, Body, GenerationBody, given
 from paceline.server.messages import (
     call_message,
     function_tool,
-    image_part,
     joined,
     merge_assistant_turns,
     response_format,
@@ -143,7 +142,7 @@ def _parts(block: ContentBlock) -> Iterator[str | dict[str, Any]]:
         case "document", {"type": "text", "data": str(text)}:
             yield text
         case "image", {"data": str(source)} | {"url": str(source)}:
-            yield image_part(source)
+            yield {"type": "image_url", "image_url": {"url": source}}
         case "search_result", _ if isinstance(block.content, list):
             yield from (each.text for each in block.content)
         case kind, _ if kind in ("text", "tool_reference") or block.text:

@@ -31,6 +31,7 @@ class EmbeddingBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
     embd_normalize: int | None = None
     dimensions: int | None = None
+    cache_salt: str | None = None
     truncate: bool | int = False
 
 
@@ -45,9 +46,13 @@ class RerankBody(Body):
 
 @router.post("/v1/embeddings")
 async def openai_embeddings(body: EmbeddingBody, service: Served, tenant: Caller) -> Response:
+    scope = tenant.scope(body.cache_salt)
+
     def embed(runtime: Runtime) -> Pending[Rows]:
         inputs = _inputs(runtime, service, body)
-        return runtime.embedder.embed(inputs, body.embd_normalize, body.dimensions, body.truncate)
+        return runtime.embedder.embed(
+            inputs, body.embd_normalize, body.dimensions, body.truncate, scope=scope
+        )
 
     def answer(rows: Rows, tokens: int) -> Json:
         data = [
@@ -62,11 +67,15 @@ async def openai_embeddings(body: EmbeddingBody, service: Served, tenant: Caller
 @router.post("/embedding")
 @router.post("/embeddings")
 async def embeddings(body: EmbeddingBody, service: Served, tenant: Caller) -> Response:
+    scope = tenant.scope(body.cache_salt)
+
     def embed(runtime: Runtime) -> Pending[Any]:
         inputs, embedder = _inputs(runtime, service, body), runtime.embedder
         if embedder.pooling == "none":
-            return embedder.embed_tokens(inputs, body.truncate)
-        return embedder.embed(inputs, body.embd_normalize, body.dimensions, body.truncate)
+            return embedder.embed_tokens(inputs, body.truncate, scope=scope)
+        return embedder.embed(
+            inputs, body.embd_normalize, body.dimensions, body.truncate, scope=scope
+        )
 
     def answer(results: Rows | list[Rows], tokens: int) -> list[Json]:
         return [

@@ -220,10 +220,16 @@ class ChatExchange(Exchange):
         return [Messages(list(without_billing(self.messages())))]
 
     async def rendered(self) -> str:
-        return await self.tenant.call(lambda runtime: runtime.render(*self._chat(runtime)))
+        name = self.tenant.name
+        return await self.tenant.call(
+            lambda runtime: runtime.render(*self._chat(runtime), tenant=name)
+        )
 
     async def counted(self) -> int:
-        return await self.tenant.call(lambda runtime: runtime.count(*self._chat(runtime)))
+        name = self.tenant.name
+        return await self.tenant.call(
+            lambda runtime: runtime.count(*self._chat(runtime), tenant=name)
+        )
 
     def _chat(self, runtime: Runtime) -> tuple[Conversation, RequestOptions]:
         (prompt,), options = self.prepare(runtime)

@@ -33,7 +33,7 @@ class JsonRoute(APIRoute):
         if not self.body_field:
             return handle
         declared = self.body_field.field_info
-        adapter: TypeAdapter[Any] = TypeAdapter(declared.annotation)
+        adapter: TypeAdapter[Any] = TypeAdapter(declared.annotation or Any)
 
         def validated(data: bytes, encoding: str) -> Any:
             if not data and not declared.is_required():

@@ -46,10 +46,6 @@ def _assistant_message(pieces: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return message | {key: value for key, value in optional.items() if value}
 
 
-def image_part(source: str) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": source}}
-
-
 def joined(parts: Sequence[str | dict[str, Any]], separator: str) -> str | list[Any]:
     """A message's content, which is one text unless it has other parts."""
     runs: list[Any] = []

@@ -36,7 +36,7 @@ def tokenize(
         with runtime.vocabulary() as vocabulary:
             if all(type(part) is int for part in parts):
                 return vocabulary.check(parts)
-            runs = []
+            runs: list[Tokens] = []
             for part in parts:
                 raise_if_cancelled()
                 switches = {"add_special": add_special and not runs, "parse_special": parse_special}

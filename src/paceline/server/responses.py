@@ -1,7 +1,6 @@
 """OpenAI's Responses API."""
 
 import itertools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ from paceline.server.responses_input import (
     not_stored,
 )
 from paceline.server.tenant import Caller, Prepared, Tenant
-from paceline.server.wire import Json, JsonResponse
+from paceline.server.wire import Json
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -57,7 +56,7 @@ async def count_responses(body: ResponsesBody, tenant: Caller) -> Json:
 async def retrieve(response_id: str, tenant: Caller, cache_salt: str | None = None) -> Response:
     if (stored := tenant.responses.response(tenant.scope(cache_salt), response_id)) is None:
         raise not_stored(404, "response_id", response_id)
-    return await tenant.run(lambda: JsonResponse(json.loads(stored)))
+    return Response(stored, media_type="application/json")
 
 
 @router.delete("/v1/responses/{response_id}")

@@ -12,7 +12,6 @@ from paceline.server.errors import HttpError, invalid
 from paceline.server.messages import (
     call_message,
     function_tool,
-    image_part,
     joined,
     merge_assistant_turns,
     response_format,
@@ -26,10 +25,10 @@ _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_t
 
 
 class ContentPart(Body):
-    type: str
+    type: str = "text"
     text: str = ""
     refusal: str = ""
-    image_url: str = ""
+    image_url: str | dict[str, Any] = ""
 
 
 class ResponsesTool(Body):
@@ -45,7 +44,7 @@ class ResponsesTool(Body):
 class Item(Body):
     type: str = "message"
     id: str = ""
-    role: Literal["user", "assistant", "system", "developer"] | None = None
+    role: str = ""
     content: str | Array[ContentPart] = ""
     summary: Array[ContentPart] = Field(default=[])
     call_id: str = ""
@@ -233,5 +232,5 @@ def _part(part: ContentPart) -> str | dict[str, Any]:
     if part.type in _TEXT_PARTS:
         return part.text or part.refusal
     if part.type == "input_image" and part.image_url:
-        return image_part(part.image_url)
+        return {"type": "image_url", "image_url": part.image_url}
     return part.model_dump(exclude_unset=True)

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL = 1.0  # seconds between checks for a changed model file
 _RETRY_INTERVAL = 5.0  # seconds between attempts to load one that is unusable
-_POOL_THREADS = 32  # at most; a pool starts them as they are needed
+_SPARE_THREADS = 32  # that a pool may start beyond one for each place in the queue
 
 
 class Description(NamedTuple):
@@ -121,7 +121,7 @@ class Service:
 
     def thread_pool(self) -> ThreadPoolExecutor:
         """Make a pool that is shut down with the service."""
-        self._pools.append(pool := ThreadPoolExecutor(_POOL_THREADS))
+        self._pools.append(pool := ThreadPoolExecutor(self.options.max_queue + _SPARE_THREADS))
         return pool
 
     @property

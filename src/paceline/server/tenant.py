@@ -35,11 +35,12 @@ class Tenant:
 
     def __init__(self, service: Service, name: str) -> None:
         self.service = service
+        self.name = name
+        """The digest of its key, or "" if the server has no keys."""
         self.jobs: set[Job] = set()
         self.defaults: dict[str, Any] = {}
         """Request options that this key has set for its later requests."""
         self.responses = ResponseStore(service.options.responses_ram << 20)
-        self._name = name
         self._embedding_calls = 0
         self._threads = service.thread_pool()
         self._managers = service.thread_pool()
@@ -49,7 +50,7 @@ class Tenant:
         salt = self.service.description.defaults.cache_salt
         if cache_salt is not None:
             salt = RequestOptions.parse({"cache_salt": cache_salt}).cache_salt
-        return cache_scope(self._name, salt)
+        return cache_scope(self.name, salt)
 
     async def run(self, work: Callable[[], Result]) -> Result:
         """Run work on one of this key's threads. It is cancelled together with its caller."""
@@ -100,7 +101,7 @@ class Tenant:
 
         def submit() -> None:
             prompts, options = prepare(runtime)
-            job.options, job.scope = options, cache_scope(self._name, options.cache_salt)
+            job.options, job.scope = options, cache_scope(self.name, options.cache_salt)
             for index, (prompt, choice) in enumerate(itertools.product(prompts, range(choices))):
                 raise_if_cancelled()
                 own = {"choice": options.choice + choice, "return_progress": True}
@@ -109,7 +110,7 @@ class Tenant:
                     options.model_copy(update=own),
                     partial(deliver, index),
                     streams=True,
-                    tenant=self._name,
+                    tenant=self.name,
                 )
                 job.requests.append(request)
                 at_exit(partial(runtime.cancel, request))
