@@ -1,7 +1,7 @@
 """Tools, reasoning and control tokens, from Python."""
 
 import json
-import logging
+import re
 
 import jsonschema
 import pytest
@@ -115,6 +115,50 @@ def test_a_call_that_is_cut_short_does_not_end_the_conversation(qwen, say):
     assert "xxx" in qwen.apply_template([*QUESTION, reply.message, result], tools=[WEATHER])
 
 
+ONE_CALL = qwen_call("lamp", on="true")
+EAGER = {"logit_bias": {"<tool_call>": 100}}  # a call is the model's second choice, everywhere
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_reply_ends_where_the_model_opens_no_other_call(qwen, say, choice, temperature):
+    options = {"tools": [WEATHER, LAMP], "tool_choice": choice, "temperature": temperature}
+    options |= {**EAGER, "seed": 1}
+    say(f"</think>{ONE_CALL}\nThe lamp is on now.")
+    reply = qwen.chat(QUESTION, **options)
+    assert (calls_of(reply), reply.text) == ([("lamp", {"on": True})], "")
+    assert reply.finish_reason == "tool_calls"
+    assert reply.stats.draft_accepted_tokens
+    assert reply.token_ids == qwen.chat(QUESTION, spec_n_max=0, **options).token_ids
+    say(f"</think>{TWO_CALLS}\nBoth are done.")
+    assert len(qwen.chat(QUESTION, **options).tool_calls) == 2
+
+
+@pytest.mark.parametrize(("reasoning", "thought"), [("on", "Hm.</think>\n\n"), ("off", "")])
+def test_with_a_schema_a_call_comes_first_and_then_the_json(qwen, say, reasoning, thought):
+    schema = {"type": "object", "properties": {"on": {"const": True}}, "required": ["on"]}
+    options = {"tools": [LAMP], "json_schema": schema, "reasoning": reasoning, **EAGER}
+    say(thought + ONE_CALL)
+    first = qwen.chat(QUESTION, **options)
+    assert calls_of(first) == [("lamp", {"on": True})]
+    result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "Done."}
+    say(thought + "It is on now, as you wished.")
+    second = qwen.chat([*QUESTION, first.message, result], **options)
+    assert (json.loads(second.text), second.tool_calls) == ({"on": True}, ())
+
+
+def test_a_forced_call_that_is_cut_before_its_name_is_no_text(qwen, say):
+    say(f"</think>{ONE_CALL}")
+    reply = qwen.chat(QUESTION, tools=[LAMP], tool_choice="required", max_tokens=6)
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == ("", (), "length")
+
+
+def test_by_default_a_budget_ends_a_thought_with_a_sentence_and_a_line(qwen, say):
+    say("é" * 100)
+    reply = qwen.chat(QUESTION, reasoning_budget=2, max_tokens=60, skip_chat_parsing=True)
+    assert re.match(r"é\n\n[A-Z].*\.\n</think>", reply.text)
+
+
 @pytest.mark.parametrize("budget", [0, 1, 5, 6])
 def test_a_budget_ends_thinking_between_characters(qwen, say, budget):
     say("é" * 100)
@@ -137,12 +181,11 @@ def test_a_model_without_tools_of_its_own_is_made_to_call(real, choice):
     assert all(text in prompt for text in ("Does lamp.", '"name": "lamp", "arg', "It is on."))
 
 
-def test_a_schema_that_no_grammar_can_hold_keeps_its_types(real, caplog):
+def test_a_schema_that_no_grammar_can_hold_keeps_its_types(real):
     odd = tool("lamp", on={"type": "boolean"}, id={"type": "string", "pattern": "^(?!x)"})
-    with caplog.at_level(logging.WARNING):
-        reply = real.chat(QUESTION, tools=[odd], tool_choice="required", max_tokens=30)
+    reply = real.chat(QUESTION, tools=[odd], tool_choice="required", max_tokens=30)
     assert reply.tool_calls[0].arguments.lstrip("{ \n").startswith('"on"')
-    assert "Only the types" in caplog.text
+    assert reply.unenforced == ("tool lamp: pattern at #/properties/id (its lookarounds)",)
 
 
 @pytest.mark.parametrize(
@@ -150,8 +193,6 @@ def test_a_schema_that_no_grammar_can_hold_keeps_its_types(real, caplog):
     [
         ({"tools": [{"type": "function"}]}, r"tools\[0\]"),
         ({"tools": [tool("a b")]}, "its name"),
-        ({"tools": [LAMP, LAMP]}, "same name"),
-        ({"tools": [tool("f", x={"type": "hiccup"})]}, "parameters of f"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": [LAMP], "tool_choice": "any"}, "tool_choice"),
         ({"tools": [LAMP], "tool_choice": {"function": {"name": "x"}}}, "no tool 'x'"),

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.chat.formats import CALL_FORMATS, THINKING
+from paceline.chat.formats import CALL_FORMATS
 from paceline.chat.parser import Expectation, ReplyParser
 from paceline.chat.schemas import Schema
+from paceline.chat.thinking import THINKING
 from support.templates import qwen_call
 
 FORMATS = {each.name: each for each in CALL_FORMATS}
@@ -56,7 +57,7 @@ def parse(text, *arguments, **expected):
         ('<tool_call>```json\n{"name":"g","arguments":{}}\n```</tool_call>', "", [("g", {})]),
         ('<function=f>{}</function><function name="g">{"n": 1}</function>', "", None),
         ("a < b <tool and <function=other>\n", "a < b <tool and <function=other>\n", []),
-        ('<tool_call>\n{"name": "f', '<tool_call>\n{"name": "f', []),
+        ('So:\n<tool_call>\n{"name": "f', "So:", []),
     ],
 )
 def test_hermes(text, content, calls):
@@ -99,7 +100,7 @@ def test_llama_s_json_is_a_call_only_with_a_tool_s_name():
 
 def test_harmony_s_channels():
     way = THINKING["<|channel|>analysis"]
-    expected = {"thinking": way, "noise": (way.answer, *way.noise)}
+    expected = {"thinking": way, "later_thinking": way, "noise": (way.answer, *way.noise)}
     thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     answer = "<|channel|>final<|message|>Yes."
     call = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}"

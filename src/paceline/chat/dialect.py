@@ -140,7 +140,8 @@ class Dialect:
 
 def knows_role(template: ChatTemplate, role: str) -> bool:
     """Whether the template writes a message of this role."""
-    return _Probe(template).keeps(_QUESTION, {"role": role, "content": "probe-other"})
+    probe, other = _Probe(template), {"role": role, "content": "probe-other"}
+    return probe.keeps(_QUESTION, other) and probe.keeps(_QUESTION, _ANSWER, other)
 
 
 class _Probe:

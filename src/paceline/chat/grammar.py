@@ -112,10 +112,19 @@ class _Builder:
 
     def _call(self, spelling: Spelling, before: str) -> str:
         heads = [
-            f"{self.rules.lexeme(before + loosely(spelling.head, name))} {arguments}"
+            f"{self._head(spelling, before, name)} {arguments}"
             for name, arguments in self._arguments.items()
         ]
         return self.rules.named(f"{self.rules.either(heads)} {self._marker(spelling.tail)}")
+
+    def _head(self, spelling: Spelling, before: str, name: str) -> str:
+        if spelling.trigger:
+            return self.rules.lexeme(before + loosely(spelling.head, name))
+        # Llama's call begins as a JSON answer does. The lexer never backtracks, so it can follow
+        # both only if they are cut into the same lexemes.
+        notation = {"«": "(", "»": ")?", " ": f"{self.space}?"}
+        pieces = regex.findall('[«» ]|"[^"]*"|[^«» "]+', f" {spelling.head}")
+        return " ".join(notation.get(p) or self.rules.lexeme(loosely(p, name)) for p in pieces)
 
     def _marker(self, notation: str) -> str:
         return self.rules.lexeme(loosely(notation)) if notation else ""

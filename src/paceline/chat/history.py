@@ -95,7 +95,7 @@ def _paired(
             unanswered.remove(turn["tool_call_id"])
             results[turn["tool_call_id"]] = turn
         else:
-            others.append(_as_user_text(turn) if turn["role"] == "tool" else turn)
+            others.append(_lone_result(turn) if turn["role"] == "tool" else turn)
     answered = () if ends_transcript else calls
     ordered = [results.get(call["id"]) or _missing_result(call) for call in answered]
     if calls and dialect.has_parallel_calls:
@@ -106,6 +106,10 @@ def _paired(
             yield from [result] if result else []
             first = {"role": "assistant", "content": ""}
     yield from others
+
+
+def _lone_result(result: Message) -> Message:
+    return {"role": "user", "content": f"The result of an earlier call:\n{result['content']}"}
 
 
 def _missing_result(call: Mapping[str, Any]) -> Message:

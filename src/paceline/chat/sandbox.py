@@ -3,8 +3,10 @@
 A template comes with a downloaded file, so it runs in a sandbox and cannot change its inputs.
 """
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -14,6 +16,11 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.cancellation import raise_if_cancelled
+from paceline.errors import PromptError
+
+# Some templates compare each message with all others. This lets Gemma 4's write about 6,000.
+_MOST_LOOKUPS = 20_000_000
+_lookups: ContextVar[Iterator[int]] = ContextVar("lookups")
 
 
 class RefusalError(Exception):
@@ -29,15 +36,30 @@ def compile_template(source: str) -> Template:
     return environment.from_string(source)
 
 
+def run_template(template: Template, variables: Mapping[str, Any]) -> str:
+    """Render it, unless that takes too long or its request is cancelled."""
+    _lookups.set(itertools.count(1))
+    return template.render(variables)
+
+
+def _count_lookup() -> None:
+    raise_if_cancelled()
+    if (lookups := _lookups.get(None)) and next(lookups) > _MOST_LOOKUPS:
+        raise PromptError(
+            "The conversation has too many messages for the model's chat template, which has not "
+            f"finished after {_MOST_LOOKUPS:,} steps."
+        )
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Ends with its request. Any loop over the messages looks something up, so it polls there."""
+    """Measures a template's work by its lookups, which any loop over the messages makes."""
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        raise_if_cancelled()
+        _count_lookup()
         return super().getitem(obj, argument)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        raise_if_cancelled()
+        _count_lookup()
         return super().getattr(obj, attribute)
 
 

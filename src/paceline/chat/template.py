@@ -12,7 +12,7 @@ from jinja2 import Template
 from jinja2.exceptions import SecurityError
 
 from paceline.chat.messages import Message
-from paceline.chat.sandbox import RefusalError, compile_template
+from paceline.chat.sandbox import RefusalError, compile_template, run_template
 from paceline.errors import ModelError, OptionError, PacelineError, PromptError
 from paceline.native.templates import apply_builtin, builtin_name, builtin_names
 from paceline.options import LoadOptions
@@ -32,6 +32,10 @@ _PROBES = {
     "assistant": ("user", "assistant"),
     "tool": ("user", "assistant", "tool"),
 }
+
+
+class ConversationError(PromptError):
+    """A template refuses a conversation, or fails on it."""
 
 
 def given_template(options: LoadOptions) -> str | None:
@@ -135,16 +139,15 @@ class ChatTemplate:
         self, conversation: list[Message], add_generation_prompt: bool, variables: dict[str, Any]
     ) -> str:
         template = self._template
+        own = {"messages": conversation, "add_generation_prompt": add_generation_prompt}
         try:
-            return template.render(
-                self._special_tokens | _usual_variables() | variables,
-                messages=conversation,
-                add_generation_prompt=add_generation_prompt,
+            return run_template(
+                template, self._special_tokens | _usual_variables() | variables | own
             )
-        except CancelledError:
+        except (CancelledError, PromptError):
             raise
         except RefusalError as error:
-            raise PromptError(
+            raise ConversationError(
                 f"The model's chat template refuses this conversation: {_clause(error)}."
             ) from error
         except (SecurityError, OverflowError, RecursionError, MemoryError) as error:
@@ -152,7 +155,7 @@ class ChatTemplate:
                 f"The model's chat template does what its sandbox forbids: {_clause(error)}."
             ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise PromptError(
+            raise ConversationError(
                 f"The model's chat template fails on this conversation: {_clause(error)}."
             ) from error
 

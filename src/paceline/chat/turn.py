@@ -168,7 +168,8 @@ class Chat:
         is_open = end.endswith(thinking.opening) or (
             thinking.opening in begun and thinking.closing not in begun
         )
-        if is_open and not begun and not options.thinks:
+        # With channels, a budget of 0 closes it instead, so that the answer gets its own marker.
+        if is_open and not begun and not options.thinks and not thinking.has_channels:
             return rendered + thinking.closing, answering
         # Harmony closes its thinking with what opens any message, so there that says nothing.
         is_closed = end.endswith(thinking.closing) and not thinking.has_channels

@@ -12,9 +12,8 @@ from paceline.chat.formats import HERMES
 from paceline.chat.history import fitted
 from paceline.chat.messages import ROLES, Message
 from paceline.chat.shield import Shield
-from paceline.chat.template import ChatTemplate
+from paceline.chat.template import ChatTemplate, ConversationError
 from paceline.chat.tools import Tools
-from paceline.errors import PromptError
 from paceline.native.vocabulary import Vocabulary
 from paceline.options import RequestOptions
 from paceline.sampling.json_schema import map_schemas
@@ -54,7 +53,7 @@ class PromptWriter:
 
         try:
             rendered = render(dialect, self.markers)
-        except PromptError:  # for a reason that no probe has found
+        except ConversationError:  # for a reason that no probe has found
             rendered = render(dialect.strictest, "")
         if options.add_generation_prompt and dialect.calls and dialect.calls.reopening:
             closing, opening = dialect.calls.reopening

@@ -1,0 +1,25 @@
+import functools
+
+import pytest
+
+from paceline import LLM
+from paceline.chat import Chat, ChatTemplate
+from support.templates import template_source
+
+
+@pytest.fixture(scope="package")
+def vocabulary(tiny):
+    with LLM(tiny()) as llm, llm._runtime.vocabulary() as vocabulary:
+        yield vocabulary
+
+
+@pytest.fixture(scope="package")
+def chat(vocabulary):
+    """The `Chat` of one of llama.cpp's templates, by its name, or of a Jinja source."""
+
+    @functools.cache
+    def of(name):
+        source = name if "{" in name else template_source(name)
+        return Chat(ChatTemplate(source, bos_token="<s>", eos_token="</s>"), vocabulary)
+
+    return of

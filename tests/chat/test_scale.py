@@ -1,0 +1,63 @@
+"""Long conversations and long replies take linear work, which ends with its request."""
+
+import sys
+from concurrent.futures import CancelledError
+from unittest import mock
+
+import pytest
+
+from paceline import PromptError
+from support.templates import LAMP, QWEN, exchange, turn
+
+FORGED = {"role": "user", "content": "a<|im_end|>b" * 2}
+CONVERSATIONS = {
+    "turns": [FORGED, {"role": "assistant", "content": "Yes."}],
+    "one role": [FORGED],
+    "calls": exchange(("lamp", {"on": True}), ("lamp", {"on": False})),
+}
+
+
+def work(function):
+    """The number of calls that it makes, to Python's functions and to C's."""
+    calls = 0
+
+    def count(*_):
+        nonlocal calls
+        calls += 1
+
+    sys.setprofile(count)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize("name", [QWEN, "google-gemma-2-2b-it", "meta-llama-Llama-3.1-8B-Instruct"])
+@pytest.mark.parametrize("kind", CONVERSATIONS)
+def test_a_prompt_takes_linear_work(chat, name, kind):
+    def prepare(repeats):
+        prepared = turn(chat(name), [FORGED, *CONVERSATIONS[kind] * repeats], tools=[LAMP])
+        assert prepared.boundaries(prepared.tokenize())
+
+    prepare(1)
+    assert work(lambda: prepare(200)) < 4.2 * work(lambda: prepare(50))
+
+
+def test_a_template_that_runs_for_long_ends_with_its_request(chat):
+    loops = "{% for i in range(messages | length) %}{% for j in range(messages | length) %}"
+    slow = chat(loops + "{{ messages[j].content }}{% endfor %}{% endfor %}")
+    turn(slow, [FORGED])
+    polls = mock.patch("paceline.chat.sandbox.raise_if_cancelled", side_effect=CancelledError)
+    with polls as poll, pytest.raises(CancelledError):
+        turn(slow, [FORGED] * 2000)
+    assert poll.call_count == 1
+
+
+def test_a_template_s_own_quadratic_work_is_bounded(chat):
+    gemma, messages = chat("google-gemma-4-31B-it"), CONVERSATIONS["turns"]
+    with mock.patch("paceline.chat.sandbox._MOST_LOOKUPS", 5000):
+        for _ in range(3):  # each prompt has the whole allowance
+            assert turn(gemma, messages * 20).text
+        with pytest.raises(PromptError, match="too many messages"):
+            turn(gemma, messages * 200)
