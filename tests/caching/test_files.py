@@ -31,8 +31,10 @@ from support.caching import GREEDY, KINDS, logprobs, passes, text
 from support.serving import eventually
 from support.tiny_models import words, write_model
 
-FORMAT_1 = Path(__file__).with_name("format-1.paceline")
-FORMAT_1_NAME = "9617476cc5eb43ec-6e9438f5de67186ab86345a6529a26f4.paceline"
+SAMPLES = {  # for each format, its sample's name in a folder, and its cache_salt
+    1: ("9617476cc5eb43ec-6e9438f5de67186ab86345a6529a26f4.paceline", None),
+    2: ("9617476cc5eb43ec-524445ee10145578c5f4652efe00cba2.paceline", "salt"),
+}
 
 
 def test_a_file_that_is_replaced_after_the_search_is_not_used(tiny, cold, tmp_path, monkeypatch):
@@ -140,6 +142,17 @@ def test_an_empty_slot_is_saved_and_restored(tiny, tmp_path):
         llm.generate(text(9), max_tokens=1)
         llm.restore_slot(0, tmp_path / "slot")
         assert llm.erase_slot(0) == 0
+
+
+def test_a_slot_is_saved_over_its_own_kind_of_file_only(tiny, tmp_path):
+    (notes := tmp_path / "notes").write_text("Mine")
+    with LLM(tiny(), parallel=1, max_tokens=1) as llm:
+        for length in (9, 20):
+            llm.generate(text(length))
+            assert llm.save_slot(0, tmp_path / "slot").tokens == length
+        with pytest.raises(CacheError, match="another kind of file"):
+            llm.save_slot(0, notes)
+    assert notes.read_text() == "Mine"
 
 
 @pytest.mark.parametrize("slot", [-1, 4, True, "0"])
@@ -344,20 +357,26 @@ def test_a_kill_in_mid_save_leaves_the_earlier_file(tiny, cold, tmp_path):
     assert not unfinished.exists()
 
 
-def test_format_1_opens_whole(tiny, cold, tmp_path, monkeypatch, caplog):
-    """It holds `text(24)` and two tokens of the reply. Never write it anew."""
+@pytest.mark.parametrize("version", range(1, file.VERSION + 1))
+def test_every_format_opens_whole(tiny, cold, tmp_path, monkeypatch, caplog, version):
+    """Each sample holds `text(24)` and two tokens of the reply. Never write one anew."""
+    name, salt = SAMPLES[version]
+    sample = Path(__file__).with_name(f"format-{version}.paceline").read_bytes()
+    assert sample[8] == version
     # The models' last bits may depend on the machine, so here their names stand for them.
     monkeypatch.setattr(origin, "digest", lambda files: Path(files[0].name).stem)
-    (tmp_path / FORMAT_1_NAME).write_bytes(FORMAT_1.read_bytes())
+    (tmp_path / name).write_bytes(sample)
     assert [(each.key, each.tokens) for each in list_conversations(tmp_path)] == [("fixture", 26)]
 
     options = {"spec_draft_model": tiny(), "spec_type": "draft-simple", "spec_adaptive": False}
     whole = [*text(24), *cold.reply("qwen35", text(24)).token_ids[:3]]
     with LLM(tiny("qwen35"), prompt_cache_dir=tmp_path, **options) as llm, passes(tiny()) as seen:
         for prompt, cached in [(whole, 26), (text(24), 23)]:
-            reply, expected = llm.generate(prompt, **GREEDY), cold.reply("qwen35", prompt)
+            reply = llm.generate(prompt, cache_salt=salt, **GREEDY)
+            expected = cold.reply("qwen35", prompt)
             assert (reply.stats.cached_tokens, reply.token_ids) == (cached, expected.token_ids)
             assert logprobs(reply) == pytest.approx(logprobs(expected), abs=0.02)
+        assert llm.generate(whole, cache_salt="another", **GREEDY).stats.cached_tokens == 0
     assert seen[0][0].start >= 24
     assert not caplog.text
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from paceline.caching import commands
 from paceline.caching.cache import PromptCache
 from paceline.caching.conversation import Slot
-from paceline.caching.file import read_file, write_file
+from paceline.caching.file import check_replaceable, read_file, write_file
 from paceline.caching.origin import Origin
 from paceline.engine.compute_thread import compute_thread
 from paceline.engine.engine import Engine
@@ -60,8 +60,9 @@ class Conversations:
         return wait()
 
     def save_slot(self, index: int, path: str | os.PathLike[str], *, scope: str) -> SlotFile:
+        check_replaceable(path := Path(path).expanduser())
         saved = self._on_slot(index, lambda slot: commands.capture_slot(self._cache, scope, slot))
-        return SlotFile(len(saved.tokens), write_file(Path(path).expanduser(), saved, self._origin))
+        return SlotFile(len(saved.tokens), write_file(path, saved, self._origin))
 
     def restore_slot(self, index: int, path: str | os.PathLike[str], *, scope: str) -> SlotFile:
         self._slot(index)

@@ -5,7 +5,7 @@ import math
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from paceline.options.speculation import meant_by
 from paceline.sampling.budget import ThinkingBudget
 from paceline.sampling.constraint import Constraint
 from paceline.sampling.grammars import Grammar, requested_grammar
-from paceline.sampling.lexicon import Lexicon
+from paceline.sampling.lexicon import Lexicon, Lexicons
 from paceline.sampling.sampler import Sampler
 
 _FILE_DEFAULTS = {
@@ -67,7 +67,7 @@ class Intake:
         self._vocabulary = vocabulary = self._model.vocabulary
         self._load_options = options
         self._defaults = _file_defaults(self._model) | defaults.given()
-        self._lexicon = lru_cache(maxsize=4)(partial(Lexicon, vocabulary))
+        self.lexicons = Lexicons(vocabulary)
         self.prompts = Prompts(loaded)
         self.chat = Chat(
             ChatTemplate(
@@ -106,7 +106,7 @@ class Intake:
     def check_defaults(self) -> None:
         """So that a fault in them shows at load, and not in every request."""
         options = self.options({})
-        _constraint(self._lexicon(frozenset()), 0, options, requested_grammar(options), None)
+        _constraint(self.lexicons(frozenset()), 0, options, requested_grammar(options), None)
 
     def turn(self, messages: Conversation, options: RequestOptions, scope: str) -> Turn:
         if media := self._loaded.media:
@@ -149,7 +149,7 @@ class Intake:
             raise OptionError("prompt_logprobs needs a decoder's prompt, of nothing but text.")
 
         preserved = {text for text in options.preserved_tokens if text in self._vocabulary.controls}
-        lexicon = self._lexicon(frozenset(preserved).union(turn.shown if turn else ()))
+        lexicon = self.lexicons(frozenset(preserved).union(turn.shown if turn else ()))
         text_length = len(text_of(tokens))
         if turn:
             grammar, budget, unenforced = turn.grammar, turn.budget, turn.unenforced

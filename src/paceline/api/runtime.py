@@ -89,6 +89,7 @@ class Runtime(ABC):
             self._loaded = loaded = self._load(files, drafters)
             self._vocabulary = loaded.context.model.vocabulary
             self._intake = Intake(loaded, options, defaults, template, self._sampler)
+            self._resources.callback(self._intake.lexicons.close)
             self._intake.check_defaults()
             self._engine = self._start_engine()
             self._embedder = Embedder(loaded, self._intake.prompts, self._open, self._resources)

@@ -79,6 +79,15 @@ class _Refusal(Exception):  # noqa: N818
     pass
 
 
+def check_replaceable(path: Path) -> None:
+    """Refuse to save over a file that is not a cache file."""
+    with contextlib.suppress(OSError):  # writing will tell what is wrong with the path
+        if path.is_file():
+            with path.open("rb") as file:
+                if not _MAGIC.startswith(file.read(len(_MAGIC))):
+                    raise CacheError(f"Cannot save {path}: another kind of file has that name.")
+
+
 def write_file(path: Path, saved: Saved, origin: Origin) -> int:
     """Replace `path` in one step, with a file that only its owner can read. Returns its size."""
     tokens = saved.tokens.astype(_TOKEN).view(np.uint8)
