@@ -50,6 +50,18 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
         "tie_word_embeddings": True,
     },
+    "smollm3": {
+        "architectures": ["SmolLM3ForCausalLM"],
+        "model_type": "smollm3",
+        "num_hidden_layers": 5,
+        "num_key_value_heads": 2,
+        "no_rope_layers": [1, 1, 1, 0, 1],
+        "rope_theta": 5e6,
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    },
 }
 
 
@@ -165,7 +177,7 @@ def write_byte_level_tokenizer(folder, family, tokens=None, merges=None):
     bos, eos = "<|begin|>", "<|endoftext|>"
     added = [added_token(len(tokens), bos), added_token(len(tokens) + 1, eos)]
     added.append(added_token(len(tokens) + 2, "<think>", special=False))
-    is_llama = family == "llama3"
+    is_llama = family in ("llama3", "smollm3")
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
@@ -183,7 +195,7 @@ def write_byte_level_tokenizer(folder, family, tokens=None, merges=None):
             "type": "Sequence",
             "pretokenizers": [split | {"invert": False}, byte_level],
         },
-        "post_processor": with_bos if is_llama else byte_level,
+        "post_processor": with_bos if family == "llama3" else byte_level,
         "decoder": byte_level,
         "model": {
             "type": "BPE",

@@ -24,9 +24,11 @@ def reference_logits(config, weights, tokens):
         low, high = np.split(x, 2, -1)
         return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
 
-    def attend(x, name):
+    def attend(x, name, has_rope):
         q, k, v = (linear(x, f"{name}.{p}_proj").reshape(len(x), -1, size) for p in "qkv")
-        q, k = rotate(norm(q, f"{name}.q_norm")), rotate(norm(k, f"{name}.k_norm"))
+        q, k = norm(q, f"{name}.q_norm"), norm(k, f"{name}.k_norm")
+        if has_rope:
+            q, k = rotate(q), rotate(k)
         k, v = (np.repeat(shared, heads // shared.shape[1], 1) for shared in (k, v))
         scores = np.exp(np.einsum("qhd,khd->hqk", q, k) / np.sqrt(size) + future)
         mixed = np.einsum("hqk,khd->qhd", scores / scores.sum(-1, keepdims=True), v)
@@ -39,9 +41,10 @@ def reference_logits(config, weights, tokens):
 
     table = weights["model.embed_tokens.weight"]
     x = table[tokens]
-    for index in range(config["num_hidden_layers"]):
+    rope_layers = config.get("no_rope_layers", [1] * config["num_hidden_layers"])
+    for index, has_rope in enumerate(rope_layers):
         layer = f"model.layers.{index}"
-        x = x + attend(norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
+        x = x + attend(norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", has_rope)
         x = x + feed_forward(norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
     return norm(x, "model.norm") @ weights.get("lm_head.weight", table).T
 

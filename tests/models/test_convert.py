@@ -32,6 +32,7 @@ def folder(tmp_path):
         ("llama3", "F16", {"head_dim": 32, "attention_bias": True, "dtype": "F32"}),
         ("qwen2", "F32", {}),
         ("qwen3", "F16", {}),
+        ("smollm3", "F32", {}),
     ],
 )
 def test_logits_agree_with_a_float64_reference(folder, monkeypatch, family, target, options):
@@ -42,7 +43,7 @@ def test_logits_agree_with_a_float64_reference(folder, monkeypatch, family, targ
     np.testing.assert_allclose(logits, reference_logits(config, weights, tokens), atol=0.03)
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen2"])
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "smollm3"])
 def test_byte_level_tokens_agree_with_the_tokenizers_library(folder, family):
     write_checkpoint(folder, family)
     text = f"{PROSE}<think> the<|endoftext|>"
@@ -110,6 +111,20 @@ def test_other_models_are_refused_before_their_weights(hub, folder, file, change
     with pytest.raises(ModelError, match=f"Cannot convert o/r: .*{cause}.*name a GGUF repository"):
         resolve_model("o/r")
     assert "model.safetensors" not in hub.fetched()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"no_rope_layers": [1, 0, 1, 0, 1]}, "not every fourth"),
+        ({"no_rope_layers": None, "no_rope_layer_interval": 2}, "not every fourth"),
+        ({"use_sliding_window": True, "sliding_window": 16}, "sliding-window"),
+    ],
+)
+def test_a_smollm3_that_libllama_would_run_wrongly_is_refused(folder, changes, cause):
+    write_checkpoint(folder, "smollm3", **changes)
+    with pytest.raises(ModelError, match=cause):
+        resolve_model(folder)
 
 
 def test_a_type_that_cannot_be_made_is_refused_before_the_weights(hub, folder):

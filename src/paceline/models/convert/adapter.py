@@ -137,8 +137,8 @@ def read_base_config(source: Source) -> DecoderConfig:
     fields = read_json(source.folder / "config.json")
     if (name := class_name(fields)) not in ARCHITECTURES:
         raise UnsupportedError(
-            f"the model's architecture is {name}, and only adapters of Llama, SmolLM2, Qwen2 and "
-            "Qwen3 are converted"
+            f"the model's architecture is {name}, and only adapters of Llama, SmolLM2, SmolLM3, "
+            "Qwen2 and Qwen3 are converted"
         )
     return read_decoder(source.folder, fields)
 

@@ -39,8 +39,8 @@ def read_config(source: Source) -> Config:
         fields = read_json(source.folder / "config.json")
         if (name := class_name(fields)) not in (*decoder.ARCHITECTURES, *bert.CLASSES):
             raise UnsupportedError(
-                f"its architecture is {name}, and only Llama, SmolLM2, Qwen2, Qwen3 and BERT "
-                "are converted"
+                f"its architecture is {name}, and only Llama, SmolLM2, SmolLM3, Qwen2, Qwen3 and "
+                "BERT are converted"
             )
         if fields.get("quantization_config"):
             raise UnsupportedError("its weights are already quantized for another runtime")

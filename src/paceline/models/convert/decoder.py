@@ -24,10 +24,15 @@ ARCHITECTURES = {
     "LLaMAForCausalLM": "llama",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
+    "SmolLM3ForCausalLM": "smollm3",
 }
 # Dynamic scaling changes nothing within the trained context.
 _COMMON_ROPE_TYPES = {"default", "dynamic", "linear", "yarn"}
 _QWEN3_HEAD_DIM = 128
+# libllama leaves RoPE out of every fourth layer of a SmolLM3, whatever its file says.
+_SMOLLM3_NO_ROPE_INTERVAL = 4
+# Where the defaults of transformers' SmolLM3Config differ from Llama's.
+_SMOLLM3_DEFAULTS = {"rope_theta": 2_000_000.0, "num_key_value_heads": 4}
 
 
 class Rope(BaseModel):
@@ -96,6 +101,8 @@ def read_decoder(folder: Path, fields: dict[str, Any]) -> DecoderConfig:
         raise UnsupportedError("it is an EAGLE draft head")
     if (activation := fields.get("hidden_act", "silu")) != "silu":
         raise UnsupportedError(f"it uses the {activation} activation")
+    if architecture == "smollm3":
+        fields = _SMOLLM3_DEFAULTS | fields
     # transformers 5 moved the base and the scaling into one object.
     rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
     if isinstance(rope, dict) and fields.get("rope_theta"):
@@ -105,13 +112,28 @@ def read_decoder(folder: Path, fields: dict[str, Any]) -> DecoderConfig:
     rope_type = config.rope.rope_type
     if rope_type not in _COMMON_ROPE_TYPES and (architecture, rope_type) != ("llama", "llama3"):
         raise UnsupportedError(f"it uses {rope_type} rope scaling")
+    if architecture == "smollm3":
+        _check_smollm3_layers(fields, config.num_hidden_layers)
     return config
+
+
+def _check_smollm3_layers(fields: dict[str, Any], layers: int) -> None:
+    """Refuse a config that libllama would run with RoPE, or full attention, in the wrong layers."""
+    interval = fields.get("no_rope_layer_interval", _SMOLLM3_NO_ROPE_INTERVAL)
+    expected = [number % _SMOLLM3_NO_ROPE_INTERVAL != 0 for number in range(1, layers + 1)]
+    # Despite its name, the list has a 1 for each layer that does use RoPE.
+    listed = fields.get("no_rope_layers")
+    is_usual = listed == expected if listed else interval == _SMOLLM3_NO_ROPE_INTERVAL
+    if not is_usual:
+        raise UnsupportedError("its layers without RoPE are not every fourth one")
+    if fields.get("use_sliding_window") and fields.get("sliding_window"):
+        raise UnsupportedError("it uses sliding-window attention")
 
 
 def _layer_slots(config: DecoderConfig) -> Iterator[tuple[str, Slot]]:
     hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_size
     queries, keys = config.num_attention_heads * head, config.kv_heads * head
-    rotary_head = head if config.architecture == "llama" else 0
+    rotary_head = head if config.architecture in ("llama", "smollm3") else 0
     for name, gguf_name, rows, columns, rotary in (
         ("self_attn.q_proj", "attn_q", queries, hidden, rotary_head),
         ("self_attn.k_proj", "attn_k", keys, hidden, rotary_head),

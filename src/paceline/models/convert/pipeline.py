@@ -42,7 +42,7 @@ def convert(source: Source, type_name: str | None, *, progress: bool) -> Path:
         model = floats = work / f"{float_type}.gguf"
         ModelWriter(checkpoint, float_type).write(floats, progress=progress)
         if type_name != float_type:
-            # If we are killed, the quantizer writes on; this name keeps it out of the next run's.
+            # If we are killed, the quantizer writes on briefly, so each run has its own name.
             model = work / f"{type_name}-{os.urandom(4).hex()}.gguf"
             quantize_in_subprocess(floats, model, type_name, progress=progress)
         return conversions.add(model, type_name, default)

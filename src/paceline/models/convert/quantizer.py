@@ -9,6 +9,8 @@ import pickle
 import re
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -58,7 +60,7 @@ def quantize_in_subprocess(
 
 def _call_in_child(task: Callable[[], _Result], meanwhile: Callable[[], None]) -> _Result:
     with subprocess.Popen(
-        [sys.executable, "-P", "-c", _CHILD],
+        [sys.executable, "-P", "-c", _CHILD, str(os.getpid())],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GGML_NO_BACKTRACE": "1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -92,7 +94,14 @@ def _streams_of(child: subprocess.Popen[bytes]) -> tuple[bytes, bytes] | None:
         return None
 
 
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
+
+
 def main() -> None:
+    threading.Thread(target=_exit_with_parent, args=[int(sys.argv[1])], daemon=True).start()
     try:
         outcome = pickle.load(sys.stdin.buffer)()
     except PacelineError as error:
