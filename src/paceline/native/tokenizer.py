@@ -22,6 +22,6 @@ def open_tokenizer(path: Path) -> Iterator[tuple[Vocabulary, str | None]]:
     try:
         source: bytes | None = llama.llama_model_chat_template(model, None)
         template = source.decode(errors="replace") if source else None
-        yield Vocabulary(llama.llama_model_get_vocab(model)), template
+        yield Vocabulary.of(model), template
     finally:
         llama.llama_model_free(model)

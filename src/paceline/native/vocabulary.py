@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+import unicodedata
 from collections.abc import Iterable
 from ctypes import c_bool, c_char, c_int32, c_void_p
 from functools import cached_property
@@ -13,6 +14,8 @@ from paceline.errors import PromptError
 from paceline.native.arrays import Tokens
 from paceline.native.kernels import kernel_library
 from paceline.native.library import address_of, bind_brief, llama
+from paceline.native.long_words import SAFE_WORD, call_with_stack, stack_needed
+from paceline.native.text_splitter import SpecialToken, TextSplitter
 
 _is_end = bind_brief("llama_vocab_is_eog", c_bool, c_void_p, c_int32)
 _to_piece = bind_brief(
@@ -22,11 +25,15 @@ _ShortPiece = c_char * 64
 _TOKENIZE = address_of("llama_tokenize")
 _TOKENIZE_FAILED = -(2**31)
 _HIDDEN = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+# The tokenizers of these families apply NFC in transformers. Most of their files do not say so.
+_NFC_PRE_TOKENIZERS = {"qwen2", "qwen35", "deepseek-r1-qwen", "command-r", "olmo", "mpt"}
 
 
 class Vocabulary:
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, *, applies_nfc: bool = False) -> None:
         self._handle = handle
+        self._applies_nfc = applies_nfc
+        self._splitters: dict[bool, TextSplitter] = {}
         self.size: int = llama.llama_vocab_n_tokens(handle)
         self.kind: int = llama.llama_vocab_type(handle)
         self.has_text = self.kind != llama.LLAMA_VOCAB_TYPE_NONE
@@ -34,6 +41,20 @@ class Vocabulary:
         self.eos = self.defined(llama.llama_vocab_eos(handle))
         self.adds_bos = self.bos is not None and llama.llama_vocab_get_add_bos(handle)
         self.adds_eos = self.eos is not None and llama.llama_vocab_get_add_eos(handle)
+
+    @classmethod
+    def of(cls, model: Any) -> "Vocabulary":
+        """The vocabulary of a `llama_model`."""
+
+        def setting(key: str) -> str:
+            buffer = _ShortPiece()
+            llama.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer))
+            return buffer.value.decode(errors="replace")
+
+        is_usual = setting("tokenizer.ggml.pre") in _NFC_PRE_TOKENIZERS
+        stated = setting("tokenizer.ggml.normalizer.nfc")
+        applies_nfc = stated == "true" if stated else is_usual
+        return cls(llama.llama_model_get_vocab(model), applies_nfc=applies_nfc)
 
     def defined(self, token: int) -> int | None:
         """None for the id that libllama gives a special token that the file lacks."""
@@ -59,11 +80,34 @@ class Vocabulary:
         if not self.has_text:
             raise PromptError("This model has no tokenizer, so it takes only token ids.")
         try:
-            data = text.encode()
+            text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(
                 f"The text is not valid Unicode at character {error.start}."
             ) from None
+        if self._applies_nfc and not unicodedata.is_normalized("NFC", text):
+            text = self._splitter(parse_special).normalize(text)
+        if len(text) <= SAFE_WORD:
+            tokens = self._tokenize(text, parse_special)
+        else:
+            tokens = self._tokenize_in_chunks(text, parse_special)
+        return self.with_special(tokens) if add_special else tokens
+
+    def _tokenize_in_chunks(self, text: str, parse_special: bool) -> Tokens:
+        chunks = list(self._splitter(parse_special).chunks(text))
+        stack = max(stack_needed(chunk.text) for chunk in chunks)
+
+        def tokenize_all() -> Tokens:
+            runs = []
+            for chunk in chunks:
+                repeated = len(self._tokenize(chunk.overlap, parse_special))
+                runs.append(self._tokenize(chunk.text, parse_special)[repeated:])
+            return np.concatenate(runs)
+
+        return call_with_stack(stack, tokenize_all) if stack else tokenize_all()
+
+    def _tokenize(self, text: str, parse_special: bool) -> Tokens:
+        data = text.encode()
         count = -(len(data) + 2)
         while count < 0:
             buffer = np.empty(-count, np.int32)
@@ -72,7 +116,27 @@ class Vocabulary:
             )
             if count == _TOKENIZE_FAILED:
                 raise PromptError("The text has a character that this vocabulary cannot spell.")
-        return self.with_special(buffer[:count]) if add_special else buffer[:count].copy()
+        return buffer[:count].copy()
+
+    def _splitter(self, parse_special: bool) -> TextSplitter:
+        if parse_special not in self._splitters:
+            special = self.added | self.controls
+            if not parse_special:
+                special = {text: special[text] for text in special if text not in self.controls}
+            alphabet: set[str] = set()
+            if self.kind == llama.LLAMA_VOCAB_TYPE_SPM:  # which spells a space as U+2581
+                alphabet = {" "}.union(*map(self.spelling, range(self.size)))
+            tokens = map(self._special_token, special.values())
+            self._splitters[parse_special] = TextSplitter(tokens, alphabet)
+        return self._splitters[parse_special]
+
+    def _special_token(self, token: int) -> SpecialToken:
+        attributes = llama.llama_vocab_get_attr(self._handle, token)
+        return SpecialToken(
+            self.spelling(token),
+            strips_left=bool(attributes & llama.LLAMA_TOKEN_ATTR_LSTRIP),
+            strips_right=bool(attributes & llama.LLAMA_TOKEN_ATTR_RSTRIP),
+        )
 
     def with_special(self, tokens: Tokens) -> Tokens:
         """With the BOS and EOS that the model asks for, unless they are there already."""
