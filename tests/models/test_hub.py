@@ -1,17 +1,20 @@
 """Repositories and URLs, against a stand-in hub."""
 
+import os
 import random
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
 
 from paceline.errors import DownloadError, ModelError, ModelNotFoundError, ResourceError
 from paceline.models import list_models, pull, resolve_model
+from paceline.models.names import parse_name
 
 
 def gguf(seed, size=10_000):
@@ -69,7 +72,7 @@ def test_a_cached_tag_does_not_pass_for_the_default(repo, caches):
 
 
 def test_a_first_file_default_is_remembered(hub):
-    hub.add("o/r", {"m-Q5_0.gguf": gguf(5), "m-Q8_0.gguf": gguf(8)})
+    hub.add("o/r", {"m-Q5_0.gguf": gguf(5), "m-Q6_K.gguf": gguf(6)})
     path = resolve_model("o/r")
     hub.requests.clear()
     assert resolve_model("o/r") == path
@@ -210,6 +213,70 @@ def test_when_the_hub_is_down_the_cache_serves_but_pull_fails(hub, repo):
     assert resolve_model(repo) == path
     with pytest.raises(DownloadError, match="HTTP 503"):
         pull(repo)
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"),
+    [
+        ("hf.co/o/r:Q8_0", "Q8_0"),
+        ("hf.co/o/r:latest", "Q4_K_M"),
+        ("huggingface.co/o/r:m-Q8_0.gguf", "Q8_0"),
+        ("https://huggingface.co/o/r", "Q4_K_M"),
+    ],
+)
+def test_a_repository_may_be_named_by_its_address(repo, name, tag):
+    assert parse_name(name)[0].repo == repo  # or the next line would leave the stand-in
+    assert resolve_model(name).name == f"m-{tag}.gguf"
+
+
+def test_a_listing_is_read_to_its_last_page(hub):
+    hub.add("o/r", {f"m-Q{bits}_0.gguf": gguf(bits) for bits in range(4, 9)})
+    hub.page_size = 2
+    assert resolve_model("o/r").read_bytes() == gguf(8)
+
+
+@pytest.mark.parametrize("route", ["/api/models/", "/tree/", "/resolve/"])
+@pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=55'}, {"Retry-After": "55"}])
+def test_a_rate_limit_is_waited_out(hub, repo, caplog, route, headers):
+    hub.rate_limits = {route: headers}
+    with mock.patch("paceline.models.rate_limit.time") as clock:
+        assert resolve_model(repo).read_bytes() == gguf(4)
+    clock.sleep.assert_called_once_with(55)
+    assert "waiting 55 s" in caplog.text
+
+
+@pytest.mark.parametrize("route", ["/tree/", "/resolve/"])
+def test_a_rate_limit_of_hours_is_an_error_with_its_time(hub, repo, route):
+    hub.rate_limits = {route: {"Retry-After": "7200"}}
+    with pytest.raises(DownloadError, match="try again in 7200 s"):
+        resolve_model(repo)
+
+
+@pytest.mark.parametrize("route", ["/api/models/", "/tree/"])
+def test_a_listing_that_hangs_times_out(hub, repo, monkeypatch, route):
+    monkeypatch.setattr("paceline.models.hub._LISTING_TIMEOUT", 0.2)
+    hub.hangs_on = route
+    with pytest.raises(DownloadError, match="timed out"):
+        resolve_model(repo)
+
+
+def test_what_a_killed_process_left_is_removed_once_it_is_old(hub, repo, caches):
+    hub.cut_at = 3000
+    for tag in ("Q4_K_M", "Q8_0"):
+        with pytest.raises(DownloadError):
+            resolve_model(f"{repo}:{tag}")
+    hub.cut_at = None
+    publish_new_contents(hub)
+    (listing,) = caches.rglob("listings/*/*.json")
+    half_written = listing.with_name(f".{hub.repos[repo].commit}.json.1234")
+    half_written.touch()
+    pull(repo)
+    left = [half_written, *caches.rglob("*.incomplete")]
+    assert [path.exists() for path in left] == [True] * 3
+    for path in left:
+        os.utime(path, (0, 0))
+    pull(repo)
+    assert [path.read_bytes() for path in left if path.exists()] == [gguf(8)[:3000]]
 
 
 def test_a_server_that_is_no_hub_is_named(hub):

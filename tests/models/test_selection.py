@@ -2,8 +2,9 @@
 
 import pytest
 
-from paceline.errors import ModelNotFoundError
+from paceline.errors import ModelNotFoundError, OptionError
 from paceline.models import resolve_model, split_paths
+from paceline.models.unquantized import resolve_unquantized
 
 FILES = [
     "BF16/m-BF16-00001-of-00002.gguf",
@@ -44,6 +45,7 @@ def folder_of(tmp_path):
         (":q4_k_m", "m-Q4_K_M.gguf"),
         (":ud-q4_k_xl", "m-UD-Q4_K_XL.gguf"),
         (":Q4_K_XL", "m.Q4_K_XL.gguf"),
+        (":Q8_K_XL", "m-UD-Q8_K_XL.gguf"),
         (":F16", "m_f16.gguf"),
         (":bf16", "BF16/m-BF16-00001-of-00002.gguf"),
         (":Q6_K", "Q6_K/model.gguf"),
@@ -56,7 +58,7 @@ def test_a_tag_picks_its_file(folder_of, tag, expected):
     assert resolve_model(f"{folder}{tag}") == folder / expected
 
 
-@pytest.mark.parametrize("tag", ["Q4_K", "K_M", "Q4_XS", "Q8_K_XL", "Q5_1", "m", ".*"])
+@pytest.mark.parametrize("tag", ["Q4_K", "K_M", "Q4_XS", "Q8_K", "Q5_1", "m", ".*"])
 def test_anything_less_than_a_whole_tag_lists_the_tags_and_sizes(folder_of, tag):
     with pytest.raises(ModelNotFoundError) as error:
         resolve_model(f"{folder_of(FILES)}:{tag}")
@@ -66,9 +68,50 @@ def test_anything_less_than_a_whole_tag_lists_the_tags_and_sizes(folder_of, tag)
     assert "Q5_1" not in offers
 
 
-def test_without_the_default_tag_the_first_model_is_taken(folder_of):
-    folder = folder_of(["a-mmproj.gguf", "draft-Q4_K_M.gguf", "m-Q5_0.gguf", "m-Q8_0.gguf"])
-    assert resolve_model(folder) == resolve_model(folder, draft=True) == folder / "m-Q5_0.gguf"
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        (["BF16", "Q8_0", "UD-Q4_K_M"], "UD-Q4_K_M"),
+        (["BF16", "Q4_0", "Q8_0"], "Q8_0"),
+        (["Q5_0", "Q6_K"], "Q5_0"),
+    ],
+)
+def test_without_a_tag_the_choice_is_llama_cpps(folder_of, tags, expected):
+    folder = folder_of(["a-mmproj.gguf", "draft-Q4_K_M.gguf", *(f"m-{tag}.gguf" for tag in tags)])
+    path = folder / f"m-{expected}.gguf"
+    assert resolve_model(folder) == resolve_model(folder, draft=True) == path
+
+
+@pytest.mark.parametrize(
+    ("names", "tag"),
+    [
+        (["a.gguf", "b.gguf", "c.gguf"], ""),
+        (["Qwen3-4B-Q4_K_M.gguf", "Qwen3-8B-Q8_0.gguf", "gemma-Q8_0.gguf"], ""),
+        (["Qwen3-8B-Q8_0.gguf", "Qwen3-8B-Coder-Q8_0.gguf"], ":Q8_0"),
+        (["a/model-Q8_0.gguf", "b/model-Q8_0.gguf"], ""),
+    ],
+)
+def test_a_folder_of_several_models_is_refused_with_the_choices(folder_of, names, tag):
+    folder = folder_of(names)
+    with pytest.raises(ModelNotFoundError, match="several models") as error:
+        resolve_model(f"{folder}{tag}")
+    for name in names:
+        assert str(folder / name) in str(error.value)
+        assert resolve_model(f"{folder}:{name.removesuffix('.gguf')}") == folder / name
+
+
+def test_a_tag_that_only_one_of_several_models_has_picks_it(folder_of):
+    folder = folder_of(["a-Q4_K_M.gguf", "b-F16.gguf"])
+    assert resolve_model(f"{folder}:F16") == folder / "b-F16.gguf"
+    with pytest.raises(ModelNotFoundError, match="several models"):
+        resolve_unquantized(folder, hf_file=None, hf_token=None, offline=True, progress=False)
+
+
+def test_a_tag_and_a_file_must_agree(folder_of):
+    folder = folder_of(FILES)
+    assert resolve_model(f"{folder}:f16", hf_file="m_f16.gguf") == folder / "m_f16.gguf"
+    with pytest.raises(OptionError, match="two different files"):
+        resolve_model(f"{folder}:Q4_K_M", hf_file="m_f16.gguf")
 
 
 @pytest.mark.parametrize("name", ["m-DFlash-Q8_0.gguf", "mtp-m.gguf", "m.EAGLE3.gguf"])

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -44,6 +44,12 @@ class Hub:
     honours_ranges: bool = True
     corrupts: bool = False
     status: int | None = None  # answer everything with this
+    # Answer the next request whose path has the key with 429, and these headers.
+    rate_limits: dict[str, dict[str, str]] = field(default_factory=dict)
+    hangs_on: str | None = None  # never answer a request whose path has this
+    missing: str | None = None  # answer 404 for a listed file whose name has this
+    page_size: int = 1000  # entries in a page of a listing
+    closed: threading.Event = field(default_factory=threading.Event)
 
     def add(self, name, files, **options):
         self.repos[name] = Repo(files, **options)
@@ -52,8 +58,9 @@ class Hub:
         self.add(name, {path.name: path.read_bytes() for path in folder.iterdir()})
 
     def fetched(self):
-        """The names of the repository files that were asked for."""
-        paths = (seen.path for seen in self.requests if "/resolve/" in seen.path)
+        """The names of the repository files that were asked for, not counting just a header."""
+        whole = (seen for seen in self.requests if not (seen.range or "").startswith("bytes=0-"))
+        paths = (seen.path for seen in whole if "/resolve/" in seen.path)
         return [path.split("/", 5)[5] for path in paths]
 
 
@@ -76,6 +83,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(Seen(path, self.headers["Range"], self.headers["Authorization"]))
         if hub.status:
             return self._reply(hub.status)
+        if limited := next((part for part in hub.rate_limits if part in path), None):
+            return self._reply(429, headers=hub.rate_limits.pop(limited))
+        if hub.hangs_on and hub.hangs_on in path:
+            return hub.closed.wait()
+        if hub.missing and hub.missing in path:
+            return self._reply(404)
         match path.split("/")[1:]:
             case ["files", *name] if "/".join(name) in hub.plain_files:
                 self._send_file(hub.plain_files["/".join(name)])
@@ -95,9 +108,16 @@ class _Handler(BaseHTTPRequestHandler):
         if not (self._authorized(repo) or (repo and repo.gated)):
             self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
         elif route[:1] == ["tree"]:
-            self._reply(200, json.dumps([_tree_entry(*file) for file in repo.files.items()]))
+            self._send_page([_tree_entry(*file) for file in repo.files.items()])
         else:
             self._reply(200, json.dumps({"id": name, "sha": repo.commit}))
+
+    def _send_page(self, entries):
+        hub, address = self.server.hub, urlsplit(self.path)
+        start = int(parse_qs(address.query).get("cursor", [0])[0])
+        end = start + hub.page_size
+        link = {"Link": f'<{hub.url}{address.path}?recursive=true&cursor={end}>; rel="next"'}
+        self._reply(200, json.dumps(entries[start:end]), link if end < len(entries) else {})
 
     def _resolve(self, repo, commit, name):
         if not self._authorized(repo):
@@ -117,7 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         unchanged = self.headers["If-Range"] in (None, headers["ETag"])
         if self.headers["Range"] and hub.honours_ranges and unchanged:
-            start, status = int(self.headers["Range"].removeprefix("bytes=").rstrip("-")), 206
+            start, status = int(self.headers["Range"].removeprefix("bytes=").split("-")[0]), 206
             if start >= len(data):
                 return self._reply(416, headers={"Content-Range": f"bytes */{len(data)}"})
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
@@ -162,5 +182,6 @@ def stand_in_hub(folder):
         try:
             yield server.hub
         finally:
+            server.hub.closed.set()
             server.shutdown()
             server.server_close()

@@ -3,6 +3,7 @@ import logging
 from contextlib import contextmanager
 from unittest import mock
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -12,6 +13,7 @@ from paceline.cluster.worker import RpcWorker
 from paceline.models import fit as fitting
 from paceline.models import footprint
 from paceline.native import host
+from paceline.native.lazy_buffers import untouched_bytes
 from support.caching import GREEDY, text
 from support.heads import PAIRS
 
@@ -76,6 +78,37 @@ def test_the_largest_context_loads_and_the_next_is_refused(tiny):
         assert fit(path).largest_ctx_size == 0
 
 
+def test_an_unset_context_is_the_models_as_far_as_half_the_spare_memory_allows(tiny):
+    path = tiny(context_length=2**18)
+    (whole,) = fit(path).devices
+    taken = whole.context_bytes + whole.compute_bytes
+    with available(whole.weights_bytes + 2 * taken), LLM(path) as llm:
+        assert llm.info.ctx_size == 2**18
+    with available(whole.weights_bytes + taken):
+        result = fit(path)
+        assert 2**17 - 8192 <= result.ctx_size <= 2**17
+        assert result.largest_ctx_size == 2**18
+
+
+def test_a_context_takes_memory_only_as_it_fills(tiny):
+    path, process = tiny(context_length=2**18, width=256), psutil.Process()
+    size = fit(path).devices[0].context_bytes
+    assert size >= 256 << 20
+    resident, promised = process.memory_info().rss, untouched_bytes()
+    with LLM(path) as llm:
+        assert process.memory_info().rss - resident < size / 3
+        empty = untouched_bytes()
+        assert empty - promised > 0.9 * size
+        with mock.patch.object(host.psutil, "virtual_memory") as memory:
+            memory().available = empty + 1000
+            assert host.available_memory() == 1000
+        reply = llm.generate(text(1000), logprobs=True, **GREEDY)
+        assert size * 900 / 2**18 < empty - untouched_bytes() < size / 10
+    assert untouched_bytes() == promised
+    with LLM(path, ctx_size=1280) as llm:
+        assert llm.generate(text(1000), logprobs=True, **GREEDY).logprobs == reply.logprobs
+
+
 def test_a_huge_context_is_worked_out_from_smaller_ones(tiny):
     small, huge = (fit(tiny(), ctx_size=size).devices[0] for size in (2**10, 2**29))
     assert huge.context_bytes == small.context_bytes << 19
@@ -99,7 +132,7 @@ def test_mapped_weights_larger_than_the_memory_only_warn(tiny, caplog):
 def test_a_containers_limit_counts(tiny, tmp_path):
     (tmp_path / "memory.max").write_text(f"{30 << 20}\n")
     (tmp_path / "memory.stat").write_text(f"anon {10 << 20}\nfile {15 << 20}\n")
-    with mock.patch.object(host, "_CGROUP", tmp_path):
+    with mock.patch.multiple(host, _CGROUP=tmp_path, untouched_bytes=lambda: 0):
         assert fit(tiny()).devices[0].available_bytes == 18 << 20
 
 
@@ -164,3 +197,9 @@ def test_experts_and_layers_leave_a_gpu_before_the_context_is_cut(
             LLM(path, **options, gpu_layers="all", ctx_size=2048)
     with gpu_with(0), LLM(path, **options) as llm:
         assert (llm.info.device, llm.info.exact) == ("cpu", True)
+
+
+def test_a_context_grows_only_into_what_a_gpu_has_left(tiny, worker):
+    path, options = tiny(context_length=2**18), {"rpc": worker, "ubatch_size": 32}
+    with gpu_with(needed(fit(path, ctx_size=2**16, **options).devices[1])):
+        assert fit(path, **options).options == {"ctx_size": 2**16}

@@ -6,11 +6,12 @@ from contextlib import closing
 from typing import NamedTuple
 
 from paceline.api.draft_models import draft_model_options, is_coarse
-from paceline.api.heads import head_part
-from paceline.api.lineup import Lineup, check_own_drafters, choose_drafters
+from paceline.api.heads import head_misfit, head_part
+from paceline.api.lineup import Lineup, check_own_drafters, choose_drafters, optional_heads
 from paceline.api.projectors import find_projector, projector_footprint
 from paceline.drafting.protocol import Drafter
 from paceline.errors import DrafterError, ModelError, OptionError
+from paceline.models.fit import Fitter
 from paceline.models.footprint import Footprint, combined, measure, without_weights
 from paceline.models.simulation import DEFAULT_CONTEXT, Simulation, choose_kernels
 from paceline.native.context import Context
@@ -24,6 +25,7 @@ from paceline.options.speculation import MAX_DRAFT_TOKENS
 logger = logging.getLogger(__name__)
 
 _SNAPSHOTS = 3  # each takes as much memory as the recurrent state itself
+_FEWEST_OUTPUTS = 64  # rows of logits; prompt logprobs take this many tokens in a forward pass
 _TELLING_CHECKPOINTS = 3  # that a conversation has however short it is
 
 
@@ -60,7 +62,13 @@ class Blueprint(NamedTuple):
         rehearse(files, options)
         projector = find_projector(files, options)
         _check_own_layers(lineup, files, options)
-        return cls(files, lineup, projector, draft_room)
+        plain = cls(files, lineup, projector, draft_room)
+        for name, head in optional_heads(options, files, lineup):
+            blueprint = plain._replace(lineup=Lineup(lineup.free, {name: head}, optional=name))
+            if not (reason := _head_problem(blueprint, plain, options)):
+                return blueprint
+            logger.warning("The head %s is not used: %s.", head.paths[0].name, reason)
+        return plain
 
     @property
     def uses_own_layers(self) -> bool:
@@ -68,7 +76,8 @@ class Blueprint(NamedTuple):
 
     def context(self, model: Model, options: LoadOptions, cells: int) -> Context:
         snapshots = min(self.draft_room, options.spec_draft_n_max or _SNAPSHOTS)
-        return Context(model, options, cells, options.slots * (1 + self.draft_room), snapshots)
+        outputs = max(options.slots * (1 + self.draft_room), _FEWEST_OUTPUTS)
+        return Context(model, options, cells, outputs, snapshots)
 
     def simulate(self, options: LoadOptions) -> Simulation:
         return _TextSimulation(self, options)
@@ -169,6 +178,23 @@ def _check_own_layers(lineup: Lineup, files: ModelFiles, options: LoadOptions) -
             raise DrafterError(message)
         logger.warning("%s", message)
         del lineup.files["draft-mtp"]
+
+
+def _head_problem(with_head: Blueprint, without: Blueprint, options: LoadOptions) -> str | None:
+    """Why a head that was found beside the target should be left out, if it should."""
+    ((name, files),) = with_head.lineup.files.items()
+    if reason := obstacle(Part(with_head.files, options), head=head_part(name, files, options)):
+        return reason
+    with closing(Fitter(with_head.simulate, options)) as fitter:
+        plan = fitter.usual_plan()
+        target, head = plan.simulation.models
+        if reason := head_misfit(head, target):
+            return reason
+        if options.fit == "off" or (plan.fits and plan.cells == plan.simulation.wanted_cells):
+            return None
+    with closing(Fitter(without.simulate, options)) as fitter:
+        is_costly = not plan.fits or plan.cells < fitter.usual_plan().cells
+    return "there is not enough memory for it and the context" if is_costly else None
 
 
 def _draft_room(options: LoadOptions) -> int:

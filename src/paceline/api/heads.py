@@ -42,13 +42,15 @@ def open_head(
     """`longest` is that of a draft."""
     model, part = target.model, head_part(name, files, target.options)
     try:
-        if files is not model.files:
-            model = _load(part, target, resources)
-        context = HeadContext(model, part.options, target)
-        resources.callback(context.close)
-        head = _drafter(name, context, longest)
-        if reason := switch_on(target, head.hidden_layers):
-            raise DrafterError(reason)
+        with ExitStack() as own:
+            if files is not model.files:
+                model = _load(part, target, own)
+            context = HeadContext(model, part.options, target)
+            own.callback(context.close)
+            head = _drafter(name, context, longest)
+            if reason := switch_on(target, head.hidden_layers):
+                raise DrafterError(reason)
+            resources.push(own.pop_all())
     except DrafterError as error:
         raise DrafterError(
             f"{files.paths[0].name} cannot draft for {target.model.files.paths[0].name}: {error}."
@@ -61,12 +63,13 @@ def _load(part: Part, target: Context, resources: ExitStack) -> Model:
     model = Model(*part, target.model.kernels_name, mtp=True, target=target.model)
     resources.callback(model.close)
     whole = Part(target.model.files, target.options)
-    if reason := _misfit(model, target.model) or obstacle(whole, head=part):
+    if reason := head_misfit(model, target.model) or obstacle(whole, head=part):
         raise DrafterError(reason)
     return model
 
 
-def _misfit(head: Model, target: Model) -> str | None:
+def head_misfit(head: Model, target: Model) -> str | None:
+    """Why the head cannot draft for the target, if it cannot. Both may be simulated."""
     architecture = head.files.architecture
     made_for = "gemma4" if head.files.borrows_memory else architecture
     if head.files.has_mtp_layers and made_for != target.files.architecture:

@@ -1,12 +1,16 @@
 """Which drafters the options and the files call for."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from paceline.drafting.protocol import Drafter
-from paceline.errors import DrafterError, OptionError
-from paceline.models import resolve_model, split_paths
+from paceline.errors import DrafterError, ModelError, OptionError, ResourceError
+from paceline.models import resolve_heads, resolve_model, split_paths
+from paceline.models.file_names import HEAD_KINDS, HeadKind
+from paceline.models.heads import HeadQuery
+from paceline.models.names import names_one_file
 from paceline.native.header import ModelFiles, read_headers
 from paceline.options import LoadOptions
 from paceline.options.speculation import DFLASH_FAMILY, FREE_DRAFTERS, meant_by
@@ -18,12 +22,21 @@ _DFLASH_MARKS = {  # a tensor by which libllama tells each from plain DFlash, in
     "selector_hidden.": "draft-dflash2",
     "lilicorr.": "draft-lilicorr",
 }
+_PUBLISHED_AS: dict[str, set[HeadKind]] = {
+    "draft-mtp": {"mtp"},
+    "draft-eagle3": {"eagle3"},
+    "draft-dflash": {"dflash", "dspark"},
+    "draft-dflash2": {"dflash"},
+    "draft-dspark": {"dspark"},
+}
 
 
 class Lineup(NamedTuple):
     free: list[str]
     files: dict[str, ModelFiles]
     """For each drafter that has weights, the files that hold them: the target's, or its own."""
+    optional: str | None = None
+    """The head among them that was found and not asked for, whose failure only costs speed."""
 
     @property
     def names(self) -> list[str]:
@@ -31,13 +44,17 @@ class Lineup(NamedTuple):
 
 
 def choose_drafters(options: LoadOptions, target: ModelFiles) -> Lineup:
+    """The drafters that the options ask for. `auto` may add one of `optional_heads`."""
     asked = set(options.spec_type) - {"none"}
     is_auto = "auto" in asked
     files = {}
     if target.has_mtp_layers and (is_auto or "draft-mtp" in asked):
         files["draft-mtp"] = target
-    if asked.difference(FREE_DRAFTERS) and options.draft_source is not None:
-        draft = _find_draft(options)
+    wanted = asked.difference(FREE_DRAFTERS)
+    if asked and not wanted and options.draft_source:
+        logger.warning("The draft model is not used, since spec_type leaves it out.")
+    elif wanted and (path := _find_draft(options, target, wanted)):
+        draft = read_headers(split_paths(path))
         kind = _kind(draft, asked)
         if is_auto or any(kind in meant_by(name) for name in asked):
             files[kind] = draft
@@ -47,14 +64,37 @@ def choose_drafters(options: LoadOptions, target: ModelFiles) -> Lineup:
         for name in sorted(asked - {"auto", "draft-mtp", *FREE_DRAFTERS}):
             if kind not in meant_by(name):
                 raise DrafterError(f"{draft.paths[0]} is a file for {kind}, not for {name}.")
-    elif asked and not is_auto and options.draft_source:
-        logger.warning("The draft model is not used, since spec_type leaves it out.")
+    elif missing := sorted(wanted - {"auto", "draft-mtp"}):
+        raise OptionError(
+            f"The drafter {missing[0]} needs a spec_draft_model, since no such head lies beside "
+            f"{target.paths[0].name}."
+        )
     if "draft-mtp" in asked and "draft-mtp" not in files:
         raise DrafterError(
             f"{target.paths[0].name} has no MTP layers for draft-mtp; if they are in a file of "
             "their own, give that as spec_draft_model."
         )
     return Lineup([name for name in FREE_DRAFTERS if is_auto or name in asked], files)
+
+
+def optional_heads(
+    options: LoadOptions, target: ModelFiles, lineup: Lineup
+) -> Iterator[tuple[str, ModelFiles]]:
+    """The heads beside the target that `auto` may add, best first, each with its drafter's name."""
+    if "auto" not in options.spec_type or options.draft_source or lineup.files:
+        return
+    try:
+        paths = _heads(options.source, HeadQuery(target.paths[0]), options)
+    except (ModelError, ResourceError) as error:
+        logger.warning("Decoding without the model's trained head. %s", error)
+        return
+    for path in paths:
+        try:
+            head = read_headers(split_paths(path))
+            if head.is_head:
+                yield _kind(head, {"auto"}), head
+        except ModelError as error:
+            logger.warning("The head %s is not used. %s", path.name, error)
 
 
 def check_own_drafters(drafters: Sequence[Drafter], lineup: Lineup) -> None:
@@ -67,12 +107,31 @@ def check_own_drafters(drafters: Sequence[Drafter], lineup: Lineup) -> None:
         taken.add(drafter.name)
 
 
-def _find_draft(options: LoadOptions) -> ModelFiles:
-    assert options.draft_source is not None
-    first = resolve_model(
-        options.draft_source, hf_token=options.hf_token, offline=options.offline, draft=True
-    )
-    return read_headers(split_paths(first))
+def _find_draft(options: LoadOptions, target: ModelFiles, wanted: set[str]) -> Path | None:
+    """The file of the draft source, or else of a head that `spec_type` names."""
+    source, model = options.draft_source, target.paths[0]
+    if source is None and target.has_mtp_layers:
+        wanted = wanted - {"draft-mtp"}
+    named = [kind for kind in HEAD_KINDS if any(kind in _PUBLISHED_AS.get(n, ()) for n in wanted)]
+    if source is None:
+        heads = _heads(options.source, HeadQuery(model, named), options) if named else []
+        return heads[0] if heads else None
+
+    # As in llama.cpp, a repository that holds both a model and its head stands for the head.
+    prefers_head = "draft-simple" not in wanted and not names_one_file(source)
+    query = HeadQuery(model, named or HEAD_KINDS, any_name=bool(named))
+    if prefers_head and (heads := _heads(source, query, options)):
+        return heads[0]
+    path = resolve_model(source, hf_token=options.hf_token, offline=options.offline, draft=True)
+    if prefers_head and path.samefile(model):
+        if not target.has_mtp_layers:
+            logger.warning("%s is not used to draft: it has no head, or none is cached.", source)
+        return None
+    return path
+
+
+def _heads(source: str, query: HeadQuery, options: LoadOptions) -> list[Path]:
+    return resolve_heads(source, query, hf_token=options.hf_token, offline=options.offline)
 
 
 def _kind(draft: ModelFiles, asked: set[str]) -> str:

@@ -19,7 +19,7 @@ from paceline.drafting.lookup import Lookup
 from paceline.drafting.protocol import Drafter
 from paceline.drafting.recycle import Recycle
 from paceline.engine.compute_thread import compute_thread
-from paceline.errors import DrafterError, OptionError
+from paceline.errors import DrafterError, ModelError, OptionError, ResourceError
 from paceline.models import resolve_model, split_paths
 from paceline.models.fit import settle
 from paceline.native.context import Context
@@ -72,7 +72,12 @@ def load(
     for name, own_files in lineup.files.items():
         if name != "draft-simple":
             longest = min(draft_room, rollback.draft_room(1))
-            drafters.append(open_head(name, own_files, context, longest, resources))
+            try:
+                drafters.append(open_head(name, own_files, context, longest, resources))
+            except (ModelError, ResourceError) as error:
+                if name != lineup.optional:
+                    raise
+                logger.warning("Decoding without the model's trained head. %s", error)
         elif draft_model := open_draft_model(own_files, context, ctx_size, resources):
             drafters.append(draft_model)
     return Loaded(context, rollback, ctx_size, drafters, draft_room, media)

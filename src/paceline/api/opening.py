@@ -6,12 +6,14 @@ from typing import TypeVar
 from paceline.engine.compute_thread import compute_thread
 from paceline.models.fit import Plan
 from paceline.native.context import Context
+from paceline.native.lazy_buffers import clear_buffers_lazily
 from paceline.native.model import Model
 
 SomeContext = TypeVar("SomeContext", bound=Context)
 
 
 def open_weights(plan: Plan, resources: ExitStack, *, mtp: bool = False) -> Model:
+    clear_buffers_lazily()
     simulation = plan.simulation
     model = Model(simulation.model.files, simulation.options, simulation.kernels, mtp=mtp)
     resources.callback(model.close)

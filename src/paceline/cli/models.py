@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import click
 
+from paceline.cli.flags import Command
 from paceline.models import list_models
 from paceline.models.storage import format_size
 
@@ -15,7 +16,7 @@ Examples:
 """
 
 
-@click.command(epilog=_EXAMPLES)
+@click.command(cls=Command, epilog=_EXAMPLES)
 @click.option(
     "--json", "as_json", is_flag=True, help="Print name, path, size_bytes and origin as JSON."
 )

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from paceline import models
-from paceline.cli.flags import FlagSet
+from paceline.cli.flags import Command, FlagSet
 from paceline.options.hub import HubOptions
 
 _EXAMPLES = """\b
@@ -21,23 +21,33 @@ _flags = FlagSet(HubOptions)
 
 
 @_flags
-@click.command(epilog=_EXAMPLES)
+@click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("model")
 @click.option("-hff", "--hf-file", metavar="FILE", help="The exact file, in place of a tag.")
 @click.option("--draft", is_flag=True, help="Accept a repository that holds only draft files.")
 @click.option("--no-mmproj", is_flag=True, help="Leave out the projector for images or audio.")
+@click.option("--no-head", is_flag=True, help="Leave out the MTP, DFlash or EAGLE-3 head.")
 @click.option("--json", "as_json", is_flag=True, help="Print name, path and size_bytes as JSON.")
 def pull(
-    model: str, hf_file: str | None, draft: bool, no_mmproj: bool, as_json: bool, **values: Any
+    model: str,
+    hf_file: str | None,
+    draft: bool,
+    no_mmproj: bool,
+    no_head: bool,
+    as_json: bool,
+    **values: Any,
 ) -> None:
     """Download or update a model, and print its path.
 
     MODEL is owner/repo[:QUANT] on the Hugging Face hub, FOLDER[:QUANT], or the URL of a GGUF
     file. Safetensors weights are converted and quantized. An interrupted download resumes.
-    A repository's projector for images or audio comes along.
+    A repository's projector for images or audio comes along, and so does its head for
+    speculative decoding.
     """
     hub = _flags.read(values)
-    path = models.pull(model, hf_file=hf_file, draft=draft, mmproj_auto=not no_mmproj, **hub)
+    path = models.pull(
+        model, hf_file=hf_file, draft=draft, mmproj_auto=not no_mmproj, head=not no_head, **hub
+    )
     if as_json:
         size = sum(shard.stat().st_size for shard in models.split_paths(path))
         click.echo(json.dumps({"name": model, "path": str(path), "size_bytes": size}))

@@ -5,13 +5,14 @@ that reach the network or convert weights are imported when there is such work t
 """
 
 from paceline.models.inventory import CachedModel, list_models
-from paceline.models.resolve import pull, resolve_model, resolve_projector
+from paceline.models.resolve import pull, resolve_heads, resolve_model, resolve_projector
 from paceline.models.shards import split_paths
 
 __all__ = [
     "CachedModel",
     "list_models",
     "pull",
+    "resolve_heads",
     "resolve_model",
     "resolve_projector",
     "split_paths",

@@ -6,17 +6,21 @@ huggingface_hub starts a file afresh in every process, which is too dear for fil
 import hashlib
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 import httpx2
 
 from paceline.errors import DownloadError, ModelNotFoundError, ResourceError
 from paceline.models.progress import byte_progress
+from paceline.models.rate_limit import wait_for_reset
 from paceline.models.storage import explain_os_errors, publish, require_space
+
+_Result = TypeVar("_Result")
 
 _TIMEOUT = httpx2.Timeout(60, connect=10)
 # Only attempts that bring no new bytes count, so a flaky line still finishes.
@@ -27,6 +31,12 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
 class _InterruptedError(Exception):
     """A failure that another attempt may not meet."""
+
+
+class _RateLimitError(_InterruptedError):
+    def __init__(self, response: httpx2.Response) -> None:
+        super().__init__(f"HTTP {response.status_code}")
+        self.response = response
 
 
 def _validator_of(response: httpx2.Response) -> str:
@@ -55,7 +65,7 @@ class Download:
         self.target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with explain_os_errors(f"download {self.label}"):
-                self._fetch_with_retries(progress)
+                self._with_retries(lambda: self._fetch_rest(progress))
                 self._verify()
                 publish(self._partial, self.target)
         except ResourceError:
@@ -66,12 +76,28 @@ class Download:
         """Whether the server vouches that `target` is still what it serves."""
         if self._partial.exists():  # the noted validator is then that of a newer, unfinished file
             return False
-        try:
+
+        def compare() -> bool:
             with self._request({}) as response:
                 self._check_status(response)
                 return _validator_of(response) == self._noted_validator() != ""
-        except (httpx2.HTTPError, _InterruptedError) as error:
-            raise DownloadError(f"Cannot check {self.label}: {describe(error)}.") from error
+
+        return self._with_retries(compare)
+
+    def read_start(self, size: int) -> bytes:
+        """At least the first `size` bytes of the file, or all of it. Nothing is stored."""
+
+        def read() -> bytes:
+            data = bytearray()
+            with self._request({"Range": f"bytes=0-{size - 1}"}) as response:
+                self._check_status(response)
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) >= size:  # a server may ignore the range
+                        break
+            return bytes(data)
+
+        return self._with_retries(read)
 
     def _request(self, headers: dict[str, str]) -> AbstractContextManager[httpx2.Response]:
         # Offsets must count the file's own bytes. A redirect to another host drops the token.
@@ -80,11 +106,11 @@ class Download:
             "GET", self.url, headers=headers, timeout=_TIMEOUT, follow_redirects=True
         )
 
-    def _fetch_with_retries(self, progress: bool) -> None:
+    def _with_retries(self, attempt: Callable[[], _Result]) -> _Result:
         pauses, furthest = iter(_RETRY_PAUSES), self._fetched()
         while True:
             try:
-                return self._fetch_rest(progress)
+                return attempt()
             except (httpx2.TransportError, _InterruptedError) as error:
                 if self._fetched() > furthest:
                     pauses, furthest = iter(_RETRY_PAUSES), self._fetched()
@@ -93,6 +119,8 @@ class Download:
                         f"The download of {self.label} failed ({describe(error)}); "
                         "run the command again to resume it."
                     ) from error
+                if isinstance(error, _RateLimitError):
+                    wait_for_reset(error.response)
                 time.sleep(pause)
             except (httpx2.HTTPError, httpx2.InvalidURL) as error:
                 raise DownloadError(f"Cannot download {self.label}: {describe(error)}.") from error
@@ -152,7 +180,9 @@ class Download:
         if response.is_success:
             return
         status = f"HTTP {response.status_code}"
-        if response.is_server_error or response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+            raise _RateLimitError(response)
+        if response.is_server_error:
             raise _InterruptedError(status)
         if response.status_code == HTTPStatus.NOT_FOUND:
             raise ModelNotFoundError(f"The server has no file {self.label} ({status}).")

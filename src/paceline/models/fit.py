@@ -15,6 +15,9 @@ from paceline.options import LoadOptions
 logger = logging.getLogger(__name__)
 
 _CELL_UNIT = 256  # libllama rounds a context up to it
+_GROWTH_UNIT = 8192  # tokens
+# Of the host's memory beyond the weights. The rest is for the prefix cache and for other models.
+_LONG_CONTEXT_SHARE = 0.5
 
 
 class Plan(NamedTuple):
@@ -73,13 +76,42 @@ class Fitter:
 
     def plan(self) -> Plan:
         """If nothing fits, the nearest miss."""
-        options, plan = self._options, self._plan_for(self._given.wanted_cells)
-        is_open = options.ctx_size is None and not options.kv_unified_per_slot
-        if is_open and options.fit == "on" and self._given.is_resizable:
-            least = max(options.fit_ctx, _CELL_UNIT)
-            while not plan.fits and plan.cells > least:
-                plan = self._plan_for(max(plan.cells // 2, least))
+        plan = self.usual_plan()
+        return self._grown(plan) if self._chooses_context else plan
+
+    def usual_plan(self) -> Plan:
+        """Like `plan`, but an unset context does not grow beyond DEFAULT_CONTEXT."""
+        plan = self._plan_for(self._given.wanted_cells)
+        least = max(self._options.fit_ctx, _CELL_UNIT)
+        while self._chooses_context and not plan.fits and plan.cells > least:
+            plan = self._plan_for(max(plan.cells // 2, least))
         return plan
+
+    @property
+    def _chooses_context(self) -> bool:
+        options = self._options
+        is_unset = options.ctx_size is None and not options.kv_unified_per_slot
+        return is_unset and options.fit == "on" and self._given.is_resizable
+
+    def _grown(self, plan: Plan) -> Plan:
+        """Lengthen the context towards the model's own, without moving anything off a GPU."""
+        simulation, trained = plan.simulation, plan.simulation.model.training_context
+        if not plan.fits or plan.cells < self._given.wanted_cells or trained <= plan.cells:
+            return plan
+
+        def with_context(cells: int) -> Plan:
+            return plan._replace(cells=cells, footprint=simulation.footprint(cells))
+
+        def is_too_large(cells: int) -> bool:
+            larger = with_context(cells)
+            host = larger.footprint[HOST]
+            spare = larger.room[HOST] - host.weights
+            return not larger.fits or host.context + host.compute > _LONG_CONTEXT_SHARE * spare
+
+        if not is_too_large(trained):
+            return with_context(trained)
+        sizes = range(plan.cells, trained, _GROWTH_UNIT)
+        return with_context(sizes[bisect.bisect(sizes, False, lo=1, key=is_too_large) - 1])
 
     def largest_context(self, most: int) -> int:
         """0 if none fits."""

@@ -1,24 +1,28 @@
 """Asking the hub what a repository holds, and fetching its files into the standard cache."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import hf_hub_url
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from paceline.errors import DownloadError, ModelError, ModelNotFoundError
+from paceline.models.contents import HEADER_BYTES, with_contents
 from paceline.models.download import Download, describe
 from paceline.models.hub_cache import RepoCache
 from paceline.models.hub_settings import hub_endpoint
+from paceline.models.rate_limit import wait_for_reset
 from paceline.models.source import Source, SourceFile
 from paceline.models.storage import locked
 
 _LISTING_TIMEOUT = 15
+_RATE_LIMIT_RETRIES = 2
 _SHA1_LENGTH, _SHA256_LENGTH = 40, 64
 # Commits and file hashes become names in the cache.
 _HASH = re.compile(rf"[0-9a-f]{{{_SHA1_LENGTH}}}|[0-9a-f]{{{_SHA256_LENGTH}}}")
@@ -49,23 +53,38 @@ class Revision(Source):
             if self.holds([name]):
                 return
             if not self.cache.blob(file).is_file():
-                Download(
-                    hf_hub_url(self.name, name, revision=self.commit, endpoint=hub_endpoint()),
-                    self.cache.blob(file),
-                    label=name,
-                    headers=self.headers,
-                    size=file.size,
-                    sha256=file.version if len(file.version) == _SHA256_LENGTH else None,
-                ).run(progress=self.progress)
+                self._download(name).run(progress=self.progress)
             self.cache.link(file, self.folder / name)
+
+    def read_start(self, name: str) -> bytes:
+        """A file's header. Empty if it cannot be had, which matters only if the file is chosen."""
+        try:
+            return self._download(name).read_start(HEADER_BYTES)
+        except ModelError:
+            return b""
+
+    def _download(self, name: str) -> Download:
+        file = self.files[name]
+        return Download(
+            hf_hub_url(self.name, name, revision=self.commit, endpoint=hub_endpoint()),
+            self.cache.blob(file),
+            label=name,
+            headers=self.headers,
+            size=file.size,
+            sha256=file.version if len(file.version) == _SHA256_LENGTH else None,
+        )
 
 
 def latest_revision(cache: RepoCache, token: str | None, *, progress: bool) -> Revision:
     """The head of the main branch. A DownloadError means that the hub could not be asked."""
-    commit, files = _list_files(cache.repo, token)
-    cache.remember(commit, files)
+    headers = hub_headers(token)
+    commit, files = _list_files(cache.repo, headers)
     folder = cache.snapshot_folder(commit)
-    return Revision(cache.repo, folder, files, commit, cache, hub_headers(token), progress)
+    revision = Revision(cache.repo, folder, files, commit, cache, headers, progress)
+    files = with_contents(files, revision.read_start)
+    cache.remember(commit, files)
+    cache.remove_stale_downloads(files)
+    return replace(revision, files=files)
 
 
 def hub_headers(token: str | None) -> dict[str, str]:
@@ -73,17 +92,22 @@ def hub_headers(token: str | None) -> dict[str, str]:
     return build_hf_headers(token=token, library_name="paceline")
 
 
-def _list_files(repo: str, token: str | None) -> tuple[str, dict[str, SourceFile]]:
-    api = HfApi(endpoint=hub_endpoint(), token=token, library_name="paceline")
+def _list_files(repo: str, headers: Mapping[str, str]) -> tuple[str, dict[str, SourceFile]]:
+    """huggingface_hub's own listing has no timeout, so the hub's API is called directly."""
+    address, files = f"{hub_endpoint()}/api/models/{repo}", {}
     try:
-        commit = api.model_info(repo, timeout=_LISTING_TIMEOUT).sha or ""
+        validate_repo_id(repo)
+        commit = _get(address, headers).json()["sha"]
         if not _HASH.fullmatch(commit):
             raise ValueError("it named no commit")
         # Mirrors leave the sizes and hashes out of the answer above.
-        entries = list(api.list_repo_tree(repo, revision=commit, recursive=True))
+        for entry in _paged(f"{address}/tree/{commit}?recursive=true", headers):
+            if entry["type"] == "file" and _stays_inside(entry["path"]):
+                version = (entry.get("lfs") or entry)["oid"]
+                files[entry["path"]] = SourceFile(entry["size"], version)
     except HFValidationError as error:
         raise ModelNotFoundError(f"{repo} is not a file, a folder or a repository name.") from error
-    except HfHubHTTPError as error:
+    except httpx2.HTTPStatusError as error:
         raise _refusal(repo, error.response.status_code) from error
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
         raise DownloadError(
@@ -91,11 +115,28 @@ def _list_files(repo: str, token: str | None) -> tuple[str, dict[str, SourceFile
         ) from error
     except (ValueError, LookupError, TypeError) as error:
         raise DownloadError(f"{hub_endpoint()} did not answer as a model hub does.") from error
-    return commit, {
-        entry.path: SourceFile(entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
-        for entry in entries
-        if isinstance(entry, RepoFile) and _stays_inside(entry.path)
-    }
+    return commit, files
+
+
+def _paged(address: str, headers: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    response = _get(address, headers)
+    yield from response.json()
+    while link := response.links.get("next"):
+        # A mirror may link to the hub's own next page, so only the link's query is used.
+        response = _get(httpx2.URL(address, query=httpx2.URL(link["url"]).query), headers)
+        yield from response.json()
+
+
+def _get(address: str | httpx2.URL, headers: Mapping[str, str]) -> httpx2.Response:
+    def ask() -> httpx2.Response:
+        return httpx2.get(address, headers=headers, timeout=_LISTING_TIMEOUT, follow_redirects=True)
+
+    response = ask()
+    for _ in range(_RATE_LIMIT_RETRIES):
+        if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+            wait_for_reset(response)
+            response = ask()
+    return response.raise_for_status()
 
 
 def _refusal(repo: str, status: int) -> ModelError:

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.folders import cache_folder
+from paceline.models.contents import with_local_contents
 from paceline.models.source import Source, SourceFile, scan_files
-from paceline.models.storage import read_record, write_atomically
+from paceline.models.storage import read_record, remove_abandoned, write_atomically
 
 _DEEPEST_SUBFOLDER = 8
 
@@ -65,19 +66,23 @@ class RepoCache:
 
     def snapshots(self) -> Iterator[Snapshot]:
         """The cached revisions of the main branch, newest first."""
-        listings = sorted(self._listings.glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)
-        for commit in dict.fromkeys([*self._main(), *(path.stem for path in listings)]):
-            folder = self.snapshot_folder(commit)
-            if listing := read_record(self._listings / f"{commit}.json"):
-                files = {name: SourceFile(*file) for name, file in listing.items()}
-                yield Snapshot(self.repo, folder, files, listed=True)
-            elif folder.is_dir():
-                files = scan_files(folder, depth=_DEEPEST_SUBFOLDER)
-                yield Snapshot(self.repo, folder, files, listed=False)
+        commits = dict.fromkeys([*self._main(), *self._listed_commits()])
+        return filter(None, map(self._snapshot, commits))
+
+    def latest_listing(self) -> Snapshot | None:
+        """What the hub offered when it was last asked."""
+        snapshots = filter(None, map(self._snapshot, self._listed_commits()))
+        return next((snapshot for snapshot in snapshots if snapshot.listed), None)
 
     def remember(self, commit: str, files: Mapping[str, SourceFile]) -> None:
         """Record what the hub lists for a commit of the main branch."""
         write_atomically(self._listings / f"{commit}.json", json.dumps(files))
+
+    def remove_stale_downloads(self, files: Mapping[str, SourceFile]) -> None:
+        """Delete abandoned downloads of files that have since changed, and so cannot resume."""
+        versions = {file.version for file in files.values()}
+        partials = (self._folder / "blobs").glob("*.incomplete")
+        remove_abandoned(path for path in partials if path.stem not in versions)
 
     def advance_main(self, commit: str) -> None:
         if self._main() != [commit] and self.snapshot_folder(commit).is_dir():
@@ -92,6 +97,20 @@ class RepoCache:
         except OSError:
             # Where there are no links, the standard cache keeps the file itself in the snapshot.
             self.blob(file).replace(path)
+
+    def _listed_commits(self) -> list[str]:
+        listings = sorted(self._listings.glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)
+        return [path.stem for path in listings]
+
+    def _snapshot(self, commit: str) -> Snapshot | None:
+        folder = self.snapshot_folder(commit)
+        if listing := read_record(self._listings / f"{commit}.json"):
+            files = {name: SourceFile(*file) for name, file in listing.items()}
+            return Snapshot(self.repo, folder, files, listed=True)
+        if not folder.is_dir():
+            return None
+        files = with_local_contents(scan_files(folder, depth=_DEEPEST_SUBFOLDER), folder)
+        return Snapshot(self.repo, folder, files, listed=False)
 
     def _main(self) -> list[str]:
         ref = self._folder / "refs" / "main"

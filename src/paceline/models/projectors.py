@@ -1,15 +1,15 @@
 """Choosing the projector (`mmproj` file) that goes with a model of a repository or folder."""
 
-import re
 from pathlib import Path, PurePosixPath
 
 from paceline.models import selection
+from paceline.models.file_names import bits_per_weight
 from paceline.models.request import Request
 from paceline.models.selection import Variant
 from paceline.models.shards import shard_names
 from paceline.models.source import Source
 
-_FALLBACK_TAG, _FALLBACK_BITS = "F16", 16
+_FALLBACK_TAG = "F16"
 
 
 def choose_projector(source: Source, request: Request) -> str | None:
@@ -22,7 +22,7 @@ def choose_projector(source: Source, request: Request) -> str | None:
         return (
             folders.index(_path(projector).parent),
             projector.tag != tag,
-            abs(_bits(projector.tag) - _bits(tag)),
+            abs(bits_per_weight(projector.tag) - bits_per_weight(tag)),
             projector.tag != _FALLBACK_TAG,
         )
 
@@ -51,9 +51,3 @@ def _model(source: Source, request: Request) -> Variant | None:
 
 def _path(variant: Variant) -> PurePosixPath:
     return PurePosixPath(variant.shards[0])
-
-
-def _bits(tag: str) -> int:
-    # A file that names no type is tagged with its own name, whose digits mean something else.
-    found = re.match(r"(?:UD-)?(?:[IT]?Q|B?FP?|(?:MX|NV)FP)(\d+)", tag)
-    return int(found[1]) if found else _FALLBACK_BITS

@@ -13,10 +13,12 @@ from paceline.models.source import Source
 @dataclass(frozen=True)
 class Request:
     tag: str | None
-    file: str | None  # outranks the tag
+    file: str | None  # in place of the tag
     draft: bool
     progress: bool
-    projector: bool = False  # whether a download of the model brings its projector along
+    # Whether a download of the model brings its projector along, and its trained head.
+    projector: bool = False
+    head: bool = False
 
 
 def find_ready(source: Source, request: Request) -> Path | None:
@@ -24,6 +26,7 @@ def find_ready(source: Source, request: Request) -> Path | None:
     if request.file:
         shards = shard_names(request.file)
     elif offered := selection.candidates(source, draft=request.draft):
+        selection.require_one_model(source, offered, request.tag)
         if not (variant := selection.match(offered, request.tag)):
             return None
         shards = variant.shards

@@ -6,15 +6,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from paceline.errors import DownloadError, ModelError, ModelNotFoundError
+from paceline.errors import (
+    DownloadError,
+    ModelError,
+    ModelNotFoundError,
+    OptionError,
+    ResourceError,
+)
+from paceline.models.heads import HeadQuery, choose_heads
 from paceline.models.hub_cache import RepoCache, Snapshot
 from paceline.models.hub_settings import is_offline, not_cached
 from paceline.models.names import folder_source, parse_name
 from paceline.models.progress import shows_bars
 from paceline.models.projectors import choose_projector, obtain_projector
 from paceline.models.request import Request, find_ready, obtain
-from paceline.models.selection import DEFAULT_TAG, variants
+from paceline.models.selection import DEFAULT_TAGS, variants
 from paceline.models.shards import first_of_complete_set
+from paceline.models.source import Source
 from paceline.models.storage import explain_os_errors
 from paceline.models.urls import UrlModel
 
@@ -66,6 +74,31 @@ def resolve_projector(
     return None
 
 
+def resolve_heads(
+    name: str | os.PathLike[str],
+    query: HeadQuery,
+    *,
+    hf_token: str | None = None,
+    offline: bool = False,
+    progress: bool | None = None,
+) -> list[Path]:
+    """The trained heads for a model that a repository or folder holds, best first.
+
+    The best one is downloaded if need be; the others are given only if they are here already. If
+    `name` is the model's own file, they are looked for in its folder. A URL has none.
+    """
+    place, tag = parse_name(name)
+    query = replace(query, tag=tag)
+    with explain_os_errors(f"get a head from {os.fspath(name)}"):
+        if isinstance(place, RepoCache):
+            network = _Network(hf_token, is_offline(offline), refresh=False)
+            return _heads_from_hub(place, query, network, progress=shows_bars(progress))
+        if isinstance(place, UrlModel):
+            return []
+        source = folder_source(place) if place.is_dir() else folder_source(place.parent, depth=0)
+        return _held_heads(source, query)
+
+
 def pull(
     name: str | os.PathLike[str],
     *,
@@ -75,6 +108,7 @@ def pull(
     progress: bool | None = None,
     draft: bool = False,
     mmproj_auto: bool = True,
+    head: bool = True,
 ) -> Path:
     """Download a model's newest revision, convert it if need be, and return its GGUF file.
 
@@ -87,16 +121,21 @@ def pull(
         draft: Accept a draft file from a repository that holds no whole model.
         mmproj_auto: Also download the repository's projector for images or audio, if it has
             one. A draft model needs none.
+        head: Likewise for the MTP, DFlash or EAGLE-3 head that lies beside the model.
 
     Returns:
         The model's path; for a model in shards, that of the first.
     """
-    request = Request(None, hf_file, draft, shows_bars(progress), mmproj_auto and not draft)
+    request = Request(None, hf_file, draft, shows_bars(progress))
+    if not draft:
+        request = replace(request, projector=mmproj_auto, head=head)
     return _locate(name, request, _Network(hf_token, is_offline(offline), refresh=True))
 
 
 def _locate(name: str | os.PathLike[str], request: Request, network: _Network) -> Path:
     place, tag = parse_name(name)
+    if tag and request.file and tag.lower() not in request.file.lower():
+        raise OptionError(f"The tag :{tag} and hf_file {request.file} name two different files.")
     request = replace(request, tag=tag)
     if isinstance(place, UrlModel):
         return _from_url(place, request, network)
@@ -137,6 +176,8 @@ def _from_hub(cache: RepoCache, request: Request, network: _Network) -> Path:
     cache.advance_main(revision.commit)
     if request.projector:
         obtain_projector(revision, request)
+    if request.head:
+        _fetch_best_head(revision, HeadQuery(path))
     return path
 
 
@@ -151,7 +192,7 @@ def _find_cached(cache: RepoCache, request: Request) -> Path | None:
 def _find_in(snapshot: Snapshot, request: Request) -> Path | None:
     # A file that another tool fetched need not be the repository's first.
     partial_view = not snapshot.listed and variants(snapshot)
-    wanted = replace(request, tag=request.tag or DEFAULT_TAG) if partial_view else request
+    wanted = replace(request, tag=request.tag or DEFAULT_TAGS[0]) if partial_view else request
     return find_ready(snapshot, wanted)
 
 
@@ -190,3 +231,41 @@ def _projector_from_hub(cache: RepoCache, request: Request, network: _Network) -
             logger.warning("The projector of %s could not be fetched. %s", cache.repo, error)
     held = (obtain_projector(snapshot.fetched_part(), request) for snapshot in relevant)
     return next(filter(None, held), None)
+
+
+def _heads_from_hub(
+    cache: RepoCache, query: HeadQuery, network: _Network, *, progress: bool
+) -> list[Path]:
+    def held() -> list[Path]:
+        paths = [path for each in cache.snapshots() for path in _held_heads(each, query)]
+        return list(dict.fromkeys(paths))
+
+    # Of a model that another tool cached there is no listing, so the hub is asked once.
+    if network.offline or (cache.latest_listing() and not _lacks_best_head(cache, query)):
+        return held()
+
+    from paceline.models.hub import latest_revision
+
+    try:
+        _fetch_best_head(latest_revision(cache, network.token, progress=progress), query)
+    except (ModelError, ResourceError):
+        if _lacks_best_head(cache, query) and not held():
+            raise
+    return held()
+
+
+def _lacks_best_head(cache: RepoCache, query: HeadQuery) -> bool:
+    """Whether the hub is known to offer a head that has not been downloaded."""
+    listing = cache.latest_listing()
+    heads = choose_heads(listing, query) if listing else []
+    return bool(heads) and not any(each.holds(heads[0].shards) for each in cache.snapshots())
+
+
+def _fetch_best_head(source: Source, query: HeadQuery) -> None:
+    if heads := choose_heads(source, query):
+        source.fetch(name for name in heads[0].shards if name in source.files)
+
+
+def _held_heads(source: Source, query: HeadQuery) -> list[Path]:
+    heads = choose_heads(source, query)
+    return [source.folder / head.shards[0] for head in heads if source.holds(head.shards)]

@@ -2,25 +2,26 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from paceline.errors import ModelNotFoundError
+from paceline.models.file_names import (
+    DRAFT,
+    TAG,
+    HeadKind,
+    has_head_prefix,
+    model_words,
+    named_head_kind,
+    whole_word,
+)
 from paceline.models.shards import model_stem, shard_names
-from paceline.models.source import Source
+from paceline.models.source import Contents, Folder, Source
 from paceline.models.storage import format_size
 
-DEFAULT_TAG = "Q4_K_M"
+DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+"""In llama.cpp's order of preference."""
 
-
-def _word(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z0-9])(?:{pattern})(?![a-z0-9])", re.IGNORECASE)
-
-
-_TAG = _word(r"(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?|F8_E4M3)")
-_DRAFT = _word(r"draft(?:er)?|mtp|eagle-?\d?|dflash\d?|dspark")
 _ACCESSORY = re.compile(r"mmproj|projector|imatrix", re.IGNORECASE)
-_OTHER_TYPE = re.compile(rb"general\.type\x08\0{3}\x07\0{7}(?:adapter|imatrix)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Variant:
 
     shards: list[str]
     size: int
+    contents: Contents | None = None
 
     @property
     def stem(self) -> str:
@@ -37,38 +39,49 @@ class Variant:
     @property
     def tag(self) -> str:
         """The last type named in the path, or failing that the file's own name."""
-        tags = _TAG.findall(self.stem)
+        tags = TAG.findall(self.stem)
         return str(tags[-1]).upper() if tags else self.stem.rpartition("/")[2]
+
+    @property
+    def model_words(self) -> frozenset[str]:
+        return model_words(self.shards[0])
+
+    @property
+    def head_kind(self) -> HeadKind | None:
+        """The kind of trained head that it is, by its contents if they are known."""
+        named = named_head_kind(self.stem)
+        if self.contents is None:
+            # Like llama.cpp, take "MTP" within a file's name to mean a model that includes it.
+            folder = self.stem.rpartition("/")[0]
+            is_set_apart = has_head_prefix(self.stem) or named_head_kind(folder)
+            return named if named != "mtp" or is_set_apart else None
+        if (self.contents, named) == ("dflash", "dspark"):  # the two share an architecture
+            return named
+        return None if self.contents == "model" else self.contents
 
     @property
     def role(self) -> Literal["model", "draft", "accessory"]:
         if _ACCESSORY.search(self.stem):
             return "accessory"
-        return "draft" if _DRAFT.search(self.stem) else "model"
+        return "draft" if self.head_kind or DRAFT.search(self.stem) else "model"
 
     def answers_to(self, tag: str) -> bool:
         """Whether `tag` is ours whole, perhaps with neighbouring words as in `i1-Q4_K_M`."""
-        has_our_tag = self.tag.upper() in (tag.upper(), *_TAG.findall(tag.upper()))
-        return has_our_tag and _word(re.escape(tag)).search(self.stem) is not None
-
-
-def holds_no_model(file: Path) -> bool:
-    """Whether it says that it is an adapter or an importance matrix, as those do at their start."""
-    if file.suffix.lower() != ".gguf":
-        return False
-    with file.open("rb") as stream:
-        return _OTHER_TYPE.search(stream.read(512)) is not None
+        has_our_tag = self.tag.upper() in (tag.upper(), *TAG.findall(tag.upper()))
+        return has_our_tag and whole_word(re.escape(tag)).search(self.stem) is not None
 
 
 def variants(source: Source) -> list[Variant]:
     """Everything in GGUF, top-level files first and then by name."""
     sizes: dict[str, int] = {}
+    contents: dict[str, Contents | None] = {}
     for name, file in source.files.items():
         if name.lower().endswith(".gguf"):
             first = shard_names(name)[0]
             sizes[first] = sizes.get(first, 0) + file.size
+            contents[first] = contents.get(first) or file.contents
     ordered = sorted(sizes, key=lambda name: (name.count("/"), name))
-    return [Variant(shard_names(name), sizes[name]) for name in ordered]
+    return [Variant(shard_names(name), sizes[name], contents[name]) for name in ordered]
 
 
 def candidates(source: Source, *, draft: bool) -> list[Variant]:
@@ -79,9 +92,10 @@ def candidates(source: Source, *, draft: bool) -> list[Variant]:
 
 
 def match(offered: list[Variant], tag: str | None) -> Variant | None:
-    """The variant with that tag; with no tag, the default one or else the first."""
-    found = next((variant for variant in offered if variant.answers_to(tag or DEFAULT_TAG)), None)
-    return found or (offered[0] if offered and not tag else None)
+    """The variant with that tag; with no tag, that of a default tag or else the first."""
+    tags = [tag] if tag else DEFAULT_TAGS
+    found = [variant for each in tags for variant in _tagged(offered, each)]
+    return next(iter(found if found or tag else offered), None)
 
 
 def choose(source: Source, offered: list[Variant], tag: str | None) -> Variant:
@@ -89,3 +103,27 @@ def choose(source: Source, offered: list[Variant], tag: str | None) -> Variant:
         return found
     choices = ", ".join(f"{variant.tag} ({format_size(variant.size)})" for variant in offered)
     raise ModelNotFoundError(f"{source.name} has no {tag} file; it offers {choices}.")
+
+
+def require_one_model(source: Source, offered: list[Variant], tag: str | None) -> None:
+    """Refuse to guess among the different models of a local folder.
+
+    A repository is taken to hold one model, however its files are named, as in llama.cpp.
+    """
+    meant = _tagged(offered, tag) if tag else offered
+    is_named = any(variant.stem == tag for variant in meant)
+    if isinstance(source, Folder) and not is_named and len(model_names(meant)) > 1:
+        choices = ", ".join(str(source.folder / variant.shards[0]) for variant in meant)
+        raise ModelNotFoundError(f"{source.name} holds several models; name one of {choices}.")
+
+
+def model_names(offered: list[Variant]) -> set[frozenset[str]]:
+    """The different models among these files. One called only `model.gguf` may be any of them."""
+    return {words for variant in offered if (words := variant.model_words)}
+
+
+def _tagged(offered: list[Variant], tag: str) -> list[Variant]:
+    """Unsloth's `UD-Q4_K_M` answers to `Q4_K_M` too, but after any file with just that tag."""
+    spellings = (tag, f"UD-{tag}")
+    named = [variant for variant in offered if variant.stem == tag]
+    return named or [each for text in spellings for each in offered if each.answers_to(text)]

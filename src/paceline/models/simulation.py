@@ -23,6 +23,7 @@ from paceline.options import LoadOptions
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 32_768
+"""An unset context starts at this, and then shrinks or grows to suit the memory."""
 _MOST_SIMULATED = 2**17  # cells; even a simulated context takes some memory for each
 _PANEL_SHARE = 0.9  # of the usable memory
 

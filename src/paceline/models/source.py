@@ -4,14 +4,18 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from paceline.errors import ModelNotFoundError
+
+Contents = Literal["model", "mtp", "dflash", "eagle3"]
+"""A whole model, or the kind of a trained head."""
 
 
 class SourceFile(NamedTuple):
     size: int
     version: str  # changes whenever the contents do
+    contents: Contents | None = None  # read only where a name leaves it in doubt
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Source:
         for name in names:
             if not self.holds([name]):
                 raise ModelNotFoundError(f"{name} of {self.name} is not on this machine.")
+
+
+class Folder(Source):
+    """A local folder. Unlike a repository, it may hold unrelated models."""
 
 
 def scan_files(folder: Path, *, depth: int) -> dict[str, SourceFile]:

@@ -1,17 +1,20 @@
 """Writing to the caches: locks, atomic files, and a full disk."""
 
 import errno
+import glob
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import ModelError, ResourceError
 
 _NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def format_size(size: float) -> str:
@@ -61,8 +64,17 @@ def publish(finished: Path, target: Path) -> None:
     finished.replace(target)
 
 
+def remove_abandoned(partial_files: Iterable[Path]) -> None:
+    """Delete those that a killed process left. A recent one may still have its writer."""
+    for path in partial_files:
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+
+
 def write_atomically(target: Path, text: str) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(target.parent.glob(f".{glob.escape(target.name)}.*"))
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     try:
         draft.write_text(text, encoding="utf-8")

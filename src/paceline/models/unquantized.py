@@ -46,6 +46,8 @@ def resolve_unquantized(
         if not (tag and isinstance(place, RepoCache)) and (dtype := _convertible(source, offered)):
             originals = {k: v for k, v in source.files.items() if not k.lower().endswith(".gguf")}
             source, tag = replace(source, files=originals), dtype
+        else:
+            selection.require_one_model(source, offered, None)
         return obtain(source, Request(tag, None, draft=False, progress=progress))
 
     return read_original(name, obtain_floats, hf_token=hf_token, offline=offline, progress=progress)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from paceline.native.lazy_buffers import untouched_bytes
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -26,7 +28,10 @@ def thread_count(asked: int) -> int:
 
 
 def available_memory() -> int:
-    """Bytes that can be taken without swapping or passing a container's limit."""
+    """Bytes that can be taken without swapping or passing a container's limit.
+
+    What the KV caches of loaded models will take as they fill counts as taken already.
+    """
     available = psutil.virtual_memory().available
     limit = _read("memory.max") or _read("memory/memory.limit_in_bytes")
     if limit and limit[0].isdecimal():
@@ -35,7 +40,7 @@ def available_memory() -> int:
         # Cached files count towards the limit too, but give way.
         anonymous = int(usage.get("anon") or usage.get("total_rss") or 0)
         available = min(available, int(limit[0]) - anonymous)
-    return available
+    return max(0, available - untouched_bytes())
 
 
 def _read(name: str) -> list[str]:

@@ -7,12 +7,7 @@ from pydantic import AfterValidator, field_validator, model_validator
 from paceline.options.base import MAX_THREADS, Name, Names, Options, Pairs, option
 from paceline.options.caches import CacheType
 from paceline.options.overrides import Placements
-from paceline.options.speculation import (
-    DRAFTERS,
-    FREE_DRAFTERS,
-    MAX_DRAFT_TOKENS,
-    canonical_drafters,
-)
+from paceline.options.speculation import DRAFTERS, MAX_DRAFT_TOKENS, canonical_drafters
 
 
 class DraftOptions(Options):
@@ -24,7 +19,7 @@ class DraftOptions(Options):
     )
     spec_draft_hf: str | None = option(
         None,
-        "The draft model, as owner/repo[:QUANT].",
+        "The draft model or head, as owner/repo[:QUANT].",
         "-hfd -hfrd --hf-repo-draft",
         variable="SPEC_DRAFT_HF_REPO",
     )
@@ -121,9 +116,8 @@ class DraftOptions(Options):
     def _drafters_agree(self) -> Self:
         if self.spec_draft_model is not None and self.spec_draft_hf is not None:
             raise ValueError("Name the draft model in spec_draft_model or spec_draft_hf, not both")
-        for name in set(self.spec_type) - {"auto", "none", "draft-mtp", *FREE_DRAFTERS}:
-            if self.draft_source is None:
-                raise ValueError(f"The drafter {name} needs a spec_draft_model")
+        if "draft-simple" in self.spec_type and self.draft_source is None:
+            raise ValueError("The drafter draft-simple needs a spec_draft_model")
         if self.spec_draft_n_min > self.draft_tokens:
             raise ValueError(f"spec_draft_n_min is above spec_draft_n_max ({self.draft_tokens})")
         return self

@@ -39,8 +39,8 @@ class LoadOptions(
     # Sizes
     ctx_size: int | None = option(
         None,
-        "Tokens of context, shared by all requests; 0 is the model's. If unset, the model's up to "
-        "32,768, halved until it fits in memory.",
+        "Tokens of context, shared by all requests; 0 is the model's. If unset, the model's, "
+        "as far as memory allows.",
         "-c",
         ge=0,
         lt=2**30,
