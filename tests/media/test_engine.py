@@ -192,6 +192,17 @@ def test_a_failed_encoding_ends_only_its_own_request(load):
         assert len(llm.generate(prompt("llava"), **LONG).token_ids) == 24
 
 
+@pytest.mark.parametrize(("height", "width"), [(300, 400), (900, 1200), (24, 6000)])
+def test_an_image_of_more_tokens_than_a_pass_holds_is_scaled_to_fit(load, height, width):
+    parts = [Image(PIL.Image.fromarray(picture(0, height, width))), words(3)]
+    with load("gemma4") as llm:
+        reply = llm.generate(parts, max_tokens=2, temperature=0)
+    with load("gemma4", ubatch_size=1200) as llm:
+        whole = llm.generate(parts, max_tokens=2, temperature=0)
+    assert len(reply.token_ids) == 2
+    assert 256 < reply.stats.prompt_tokens - 5 <= 512 < whole.stats.prompt_tokens - 5
+
+
 def test_media_that_a_model_cannot_take_are_refused(load, pair):
     with LLM(pair("llava")[0]) as llm, pytest.raises(PromptError, match="only text"):
         llm.generate(prompt("llava"))

@@ -138,6 +138,16 @@ def _gemma3(width):
     return _vision("gemma3", width, {"projector.scale_factor": 2}, shapes, side=2 * SIDE)
 
 
+def _gemma4(width):
+    """The kind without encoder layers. A cell is 12 by 12 pixels, and an image has 70 to 1120."""
+    keys, _ = _vision("gemma4uv", width, {"block_count": 0}, {})
+    pixels = 3 * (3 * PATCH) ** 2
+    shapes = _linear("v.patch_embd", WIDTH, pixels) | {"v.position_embd.weight": (2, 1120, WIDTH)}
+    for index, size in enumerate((pixels, WIDTH, WIDTH), 1):
+        shapes |= {f"v.patch_norm.{index}.{part}": (size,) for part in ("weight", "bias")}
+    return Layout(keys, shapes | {"mm.input_projection.weight": (width, WIDTH)})
+
+
 def _idefics3(width):
     keys = {"projector.scale_factor": 2, "preproc_image_size": 2 * SIDE}
     return _vision("idefics3", width, keys, {"mm.model.fc.weight": (width, MERGED)})
@@ -203,3 +213,4 @@ FAMILIES = {
 }
 KINDS = tuple(FAMILIES)
 FAMILIES["idefics3"] = Family("llama", _idefics3)  # no tiny model has the tokens for its tiles
+FAMILIES["gemma4"] = Family("gemma3", _gemma4, ("<|image>", "<image|>"))

@@ -1,18 +1,20 @@
 """Laying out prompts that have images or audio."""
 
 import hashlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.caching.origin import digest
 from paceline.engine.prompt import Cells, Placed
 from paceline.errors import PromptError, PromptTooLongError
-from paceline.media.decoding import decode_audio, decode_image
+from paceline.media.decoding import decode_audio, decode_image, scale_image
 from paceline.media.medium import Medium
 from paceline.native.arrays import Tokens
 from paceline.native.cells import media_ids
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
     from paceline.native.projector import Piece, Projector
 
 _UNENCODED_BYTES = 48 << 10  # for a cell, about: 64 by 64 pixels, as floats
+_ROUNDING_MARGIN = 0.98  # the projector rounds an image's sides to whole tokens, perhaps upwards
+
+_Parts: TypeAlias = "list[Tokens | Piece]"
 
 
 class _Run(NamedTuple):
@@ -39,33 +44,43 @@ class MediaReader:
         with path.open("rb") as file:
             shaping = digest([file]), options.image_min_tokens, options.image_max_tokens
         self._origin = repr(shaping).encode()
-        self._known: OrderedDict[bytes, list[_Run]] = OrderedDict()
+        self._known: OrderedDict[tuple[str, bytes], list[_Run]] = OrderedDict()
         self._lock = threading.Lock()
         self.modalities = projector.modalities
 
-    def lay_out(self, parts: Iterable[Tokens | Medium], ctx_size: int | None) -> Cells:
-        """It gives up once the prompt is too long, before more media take time and memory."""
+    def lay_out(
+        self, parts: Iterable[Tokens | Medium], ctx_size: int | None, scope: str = ""
+    ) -> Cells:
+        """It gives up once the prompt is too long, before more media take time and memory.
+
+        Encoded media are reused only within a cache `scope`, or timing would show what others sent.
+        """
         ids, placed, length = [], [], 0
         for part in parts:
             if ctx_size and length >= ctx_size:
                 raise PromptTooLongError(length, ctx_size)
-            for run in self._runs(part) if isinstance(part, Medium) else [_Run(part, None)]:
+            runs = self._runs(part, scope) if isinstance(part, Medium) else [_Run(part, None)]
+            for run in runs:
                 placed += [Placed(length, run.piece)] if run.piece else []
                 ids.append(run.ids)
                 length += len(run.ids)
         return Cells(np.concatenate(ids), placed)
 
-    def _runs(self, medium: Medium) -> list[_Run]:
+    def check(self, medium: Medium, scope: str = "") -> None:
+        """Raise PromptError if the model cannot read this medium."""
+        self._runs(medium, scope)
+
+    def _runs(self, medium: Medium, scope: str) -> list[_Run]:
         if medium.kind not in self.modalities:
             taken = " and ".join(self.modalities).replace("image", "images")
             raise PromptError(f"This model takes {taken}, but the prompt has {medium.kind} input.")
         key = self._origin + medium.kind.encode() + hashlib.sha256(medium.data).digest()
         with self._lock:
-            runs = self._known.get(key)
+            runs = self._known.get((scope, key))
         runs = runs or self._split(medium, key)
         with self._lock:
-            runs = self._known.setdefault(key, runs)
-            self._known.move_to_end(key)
+            runs = self._known.setdefault((scope, key), runs)
+            self._known.move_to_end((scope, key))
             excess = sum(map(_bytes, self._known.values())) - (self._options.media_cache_mib << 20)
             while excess > 0 and self._known:
                 excess -= _bytes(self._known.popitem(last=False)[1])
@@ -74,7 +89,11 @@ class MediaReader:
     def _split(self, medium: Medium, key: bytes) -> list[_Run]:
         projector, options = self._projector, self._options
         if medium.kind == "image":
-            parts = projector.split_image(decode_image(medium.data, options.image_max_pixels))
+            pixels = decode_image(medium.data, options.image_max_pixels)
+            parts = projector.split_image(pixels)
+            if self._is_too_large(parts):
+                parts = self._split_smaller(pixels, _cells_at_once(parts))
+                key += b"in %d" % self._pass_tokens  # its rows are not those of the whole image
         else:
             samples = decode_audio(medium.data, projector.sample_rate, options.audio_max_seconds)
             parts = projector.split_audio(samples)
@@ -83,13 +102,33 @@ class MediaReader:
             for index, part in enumerate(parts)
         ]
 
+    def _is_too_large(self, parts: _Parts) -> bool:
+        return _cells_at_once(parts) > self._pass_tokens
+
+    def _split_smaller(self, pixels: NDArray[np.uint8], cells: int) -> _Parts:
+        """Scale an image down until the tokens that attend to each other fit one forward pass."""
+        smallest = self._projector.split_image(scale_image(pixels, 0))
+        parts, factor = smallest, 1.0
+        # The projector may have scaled the image down already, so this can take a few steps.
+        while cells > self._pass_tokens and not self._is_too_large(smallest):
+            factor *= _ROUNDING_MARGIN * math.sqrt(self._pass_tokens / cells)
+            parts = self._projector.split_image(scale_image(pixels, factor))
+            cells = _cells_at_once(parts)
+        return parts
+
     def _run(self, piece: "Piece", key: bytes, index: int) -> _Run:
         if not piece.is_causal and piece.cells > self._pass_tokens:
             raise PromptError(
-                f"This model reads an image's {piece.cells} tokens in one pass, but ubatch_size "
-                f"is {self._pass_tokens}; raise it, or lower image_max_tokens."
+                f"This model reads at least {piece.cells} tokens of an image in one forward pass, "
+                f"but ubatch_size is {self._pass_tokens}; raise it."
             )
         return _Run(media_ids(b"%d %b" % (index, key), piece.cells, piece.positions), piece)
+
+
+def _cells_at_once(parts: _Parts) -> int:
+    """The most tokens that attend to each other in both directions."""
+    pieces = (part for part in parts if not isinstance(part, np.ndarray))
+    return max((piece.cells for piece in pieces if not piece.is_causal), default=0)
 
 
 def _bytes(runs: Iterable[_Run]) -> int:

@@ -45,6 +45,14 @@ def decode_image(data: bytes, max_pixels: int) -> NDArray[np.uint8]:
         return np.array(_upright_rgb(picture), np.uint8)
 
 
+def scale_image(pixels: NDArray[np.uint8], factor: float) -> NDArray[np.uint8]:
+    """Multiply both sides by `factor`, but keep at least one pixel."""
+    from PIL import Image
+
+    height, width = (max(1, round(side * factor)) for side in pixels.shape[:2])
+    return np.array(Image.fromarray(pixels).resize((width, height)), np.uint8)
+
+
 def as_file(picture: "Picture") -> bytes:
     """A file that decodes to what the picture shows."""
     file = io.BytesIO()
