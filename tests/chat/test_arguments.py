@@ -18,6 +18,7 @@ from paceline.chat.tools import checked_tools
 from paceline.options import RequestOptions
 from paceline.sampling.grammars import Grammar
 from support.grammars import allows, byte_matcher, follows, random_text
+from support.templates import LAMP, chat_template_names, template_source, turn
 
 FORMATS = {each.name: each for each in CALL_FORMATS}
 QUOTE = '<|"|>'
@@ -252,3 +253,33 @@ def test_any_call_that_the_grammar_allows_is_read_as_an_object(name, properties,
     words = [plainly(each, "f") for each in FORMATS[name].markers if each]
     text = random_text(tool.grammar, random, [*words, " "])
     assert isinstance(tool.read(text.strip()), dict)
+
+
+SLOPPY = {
+    "required": None,
+    "properties": {
+        "null": None,
+        "word": "string",
+        "true": True,
+        "gone": {"$ref": "#/$defs/gone"},
+        "list": {"type": "array", "items": None, "description": None},
+        "map": {"type": "object", "additionalProperties": True},
+        "bare": {"type": "array"},
+        "open": {"type": "array", "items": True},
+        "pair": {"type": "array", "items": [{"type": "string"}, 1]},
+        "object": {"type": "object", "properties": [], "required": True},
+        "kinds": {"type": ["string", None], "enum": "a", "anyOf": {}, "description": 1},
+        "either": {"oneOf": [None, {}], "default": 1, "enum": [1, None]},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in chat_template_names() if "properties" in template_source(name)]
+)
+def test_each_template_that_walks_a_schema_writes_a_sloppy_tool(chat, name):
+    tools = [LAMP, {"type": "function", "function": {"name": "sloppy", "parameters": SLOPPY}}]
+    reply = turn(chat(name), [{"role": "user", "content": "Hi."}], tools=tools)
+    assert "sloppy" in reply.text
+    assert "tool sloppy: the value at #/properties/null (it is no schema)" in reply.unenforced
+    assert byte_matcher(reply.grammar).mask()

@@ -159,6 +159,13 @@ def test_a_bad_constraint_is_refused_in_one_line(llm, options, message):
     assert "\n" not in str(error.value)
 
 
+def test_a_reply_says_what_was_not_enforced(llm):
+    schema = {"type": "string", "pattern": "^(?!-$)-?[0-9]{3}$", "format": "path"}
+    reply = llm.generate("the", response_format={"type": "json_schema", "schema": schema})
+    assert re.fullmatch('"-?[0-9]{3}"', reply.text)
+    assert reply.unenforced == ("pattern at # (its lookarounds)",)
+
+
 def test_a_dead_end_fails_only_its_own_request(llm):
     other = llm.stream("the")
     with pytest.raises(DeadEndError):

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline import OptionError
 from paceline.options import RequestOptions
 from paceline.sampling.sampler import Sampler
 
@@ -118,3 +119,25 @@ def test_filters_keep_what_a_full_sort_would(size, seed, top_k, top_p, min_p, ba
     filtering.choose(logits, HISTORY)
     kept = np.isfinite(filtering.last_logits(size)).nonzero()[0]
     assert sorted(kept) == sorted(kept_by_definition(logits, top_k, top_p, min_p))
+
+
+@pytest.mark.parametrize(
+    ("option", "strength"),
+    [("repeat_last_n", {"presence_penalty": 9}), ("dry_penalty_last_n", {"dry_multiplier": 9})],
+)
+def test_minus_one_looks_back_over_the_whole_context(option, strength):
+    best, logits = int(LOGITS.argmax()), np.pad(LOGITS, (0, 300), constant_values=-1)
+    history = np.array([100, 101, best, *range(200, 300), 100, 101], np.int32)
+    assert sampler(temperature=0, **strength).choose(logits, history) == best
+    assert sampler(temperature=0, **strength, **{option: -1}).choose(logits, history) != best
+
+
+def test_dry_s_breakers_may_be_a_string_of_json():
+    assert RequestOptions.parse(
+        {"dry_sequence_breakers": '["\\n", ":"]'}
+    ).dry_sequence_breakers == (
+        "\n",
+        ":",
+    )
+    with pytest.raises(OptionError, match="list of strings, or the JSON of one"):
+        RequestOptions.parse({"dry_sequence_breakers": "[oops"})

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +17,7 @@ from paceline.options import RequestOptions
 from paceline.sampling import worker_pool
 from paceline.sampling.grammars import requested_grammar
 from paceline.sampling.worker import GrammarError
-from support.grammars import allowed, byte_matcher, follows
+from support.grammars import END, allowed, byte_matcher, follows
 from support.scripted import outcome, plain, scripted_llm
 
 # llguidance spells out forced text to its end before it gives a mask.
@@ -136,6 +139,25 @@ def test_a_kept_draft_needs_no_more_calls(monkeypatch):
     assert allowed(matcher) == list(b"ef")
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_masks_are_the_same_with_drafts_and_with_a_change_of_worker(seed):
+    item = {"properties": {"ab": {"enum": ["ab", "abab", 11]}, "b": {"maxLength": 2}}}
+    schema, chance = {"type": "array", "items": item | {"type": "object"}}, random.Random(seed)
+    simple, eventful = (matcher_of(json_schema=schema | {"minItems": 9}) for _ in range(2))
+    tokens, masks = [], []
+    while len(tokens) < 100 and (listed := allowed(simple)) != [END]:
+        masks.append(simple.mask())
+        tokens.append(chance.choice(listed[-4:] if chance.random() < 0.5 else listed))
+        simple.consume(tokens[-1:])
+    for position, token in enumerate(tokens):
+        assert eventful.mask() == masks[position]
+        if chance.random() < 0.1:
+            eventful.release()
+        elif chance.random() < 0.5:
+            eventful.mask_after([*tokens[position : position + chance.randrange(4)], ord('"')])
+        eventful.consume([token])
+
+
 def test_another_worker_takes_over_in_mid_reply():
     matcher = matcher_of(regex="[ab]{2}c")
     assert not follows(matcher, "ab")
@@ -159,6 +181,31 @@ def test_workers_end_with_their_model(tiny):
         own = list(set(psutil.Process().children(recursive=True)) - before)
     assert own
     assert psutil.wait_procs(own, timeout=20)[1] == []
+
+
+def test_workers_end_with_a_program_that_is_killed():
+    program = (
+        "from paceline.sampling.worker_pool import plain_workers as pool;"
+        "worker = pool.take(); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+        process.stdout.readline()
+        workers = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert len(workers) == 2
+    _, left = psutil.wait_procs(workers[1:], timeout=20)  # the first may find no init to reap it
+    assert not left
+
+
+def test_a_worker_that_has_died_is_replaced():
+    matcher_of(regex="a")
+    workers = psutil.Process().children(recursive=True)
+    workers = [each for each in workers if "worker.serve" in " ".join(each.cmdline())]
+    for worker in reversed(workers):
+        worker.kill()
+        worker.wait(20)
+    assert follows(matcher_of(grammar='root ::= "again"'), "again")
 
 
 def test_an_object_of_many_optional_properties_can_be_written_to_its_end():

@@ -1,4 +1,4 @@
-"""Grammars without a model: every byte is a token."""
+"""Grammars without a model: every byte is a token, and so are a few pairs."""
 
 from types import SimpleNamespace
 
@@ -9,7 +9,7 @@ from paceline.sampling.lexicon import Lexicon
 from paceline.sampling.worker_matcher import LIMITS
 
 END = 256
-_PIECES = [bytes([byte]) for byte in range(256)] + [b"<end>"]
+_PIECES = [bytes([byte]) for byte in range(256)] + [b"<end>"] + rb'": ", "} {" },{ ab 11 ]]'.split()
 _BYTES = LLTokenizer("byte")
 _LEXICON = Lexicon(
     SimpleNamespace(

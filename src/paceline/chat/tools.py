@@ -126,6 +126,8 @@ def _well_formed(given: dict[str, Any]) -> dict[str, Any]:
     schema = {key: value for key, value in given.items() if has_right_shape(key, value)}
     if not isinstance(schema.get("description", ""), str):
         del schema["description"]
+    if isinstance(schema.get("items"), bool):
+        del schema["items"]
     if "properties" in schema:
         listed = schema["properties"].items()
         schema["properties"] = {k: v if isinstance(v, Mapping) else {} for k, v in listed}

@@ -7,34 +7,52 @@ only the modules that its calls come from, so those must not import numpy or lib
 
 import contextlib
 import os
+import pickle
 import resource
 import signal
+import socket
 import time
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 MEMORY_GIB = 2
 _STACK_BYTES = 64 << 20  # enough for a chain of some thousands of definitions
 
-_connection: Connection
+Message: TypeAlias = tuple[Literal["result", "error", "question"], Any, float]
+"""From a worker: a kind, a value, and the processor time that the call took."""
+
+_channel: "Channel"
 
 
 class GrammarError(Exception):
     """A grammar is faulty or too complex. The message is a reason, to be put into a sentence."""
 
 
-class Message(NamedTuple):
-    kind: Literal["result", "error", "question"]
-    value: Any
-    seconds: float = 0.0
-    """The processor time that the call took."""
+class Channel:
+    """A socket whose two ends take turns to send an object. A call for each token makes the cost
+    matter, and multiprocessing's connections run several times as much Python."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self.socket = end
+        self._reader = open(end.fileno(), "rb", closefd=False)  # noqa: SIM115
+        end.setblocking(True)  # whatever the program's default timeout
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(pickle.dumps(message))
+
+    def receive(self) -> Any:
+        try:
+            return pickle.load(self._reader)
+        except pickle.UnpicklingError:  # the other end went in mid-message
+            raise EOFError from None
+
+    def __del__(self) -> None:
+        self.socket.close()
 
 
 def serve(handle: int) -> NoReturn:
     """Run the calls that arrive on a socket, until it closes."""
-    global _connection
-    _connection = Connection(handle)
+    global _channel
+    _channel = Channel(socket.socket(fileno=handle))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that forks leave no zombies
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -43,17 +61,19 @@ def serve(handle: int) -> NoReturn:
     _limit(resource.RLIMIT_CORE, 0)
     with contextlib.suppress(EOFError, OSError):
         while True:
-            _connection.send(_run(*_connection.recv()))
+            _channel.send(_run(*_channel.receive()))
     with contextlib.suppress(ChildProcessError):
         os.wait()  # for all forks, since a container may have no init to adopt them
     os._exit(0)
 
 
 def fork() -> int:
-    """Start a copy of this worker on the socket that is sent next, and return its process id."""
-    handle = recv_handle(_connection)
+    """Start a copy of this worker on a socket that it asks for, and return its process id."""
+    _channel.send(("question", "socket", 0.0))
+    _, (handle,), _, _ = socket.recv_fds(_channel.socket, 1, 1)
+    _channel.receive()
     if not (pid := os.fork()):
-        _connection.close()
+        _channel.socket.close()
         serve(handle)
     os.close(handle)
     return pid
@@ -61,21 +81,21 @@ def fork() -> int:
 
 def ask(question: Any) -> Any:
     """Put a question to the caller, in the middle of a call."""
-    _connection.send(Message("question", question))
-    return _connection.recv()
+    _channel.send(("question", question, 0.0))
+    return _channel.receive()
 
 
 def _run(function: Any, arguments: tuple[Any, ...], seconds: float) -> Message:
     signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
     started = time.process_time()
     try:
-        return Message("result", function(*arguments), time.process_time() - started)
+        return "result", function(*arguments), time.process_time() - started
     except RecursionError:
-        return Message("error", "it is nested too deeply")
+        return "error", "it is nested too deeply", 0.0
     except MemoryError:
-        return Message("error", f"it needs more than {MEMORY_GIB} GiB of memory")
+        return "error", f"it needs more than {MEMORY_GIB} GiB of memory", 0.0
     except BaseException as error:  # a panic in Rust is no Exception
-        return Message("error", first_line(str(error)))
+        return "error", _first_line(str(error)), 0.0
 
 
 def _limit(kind: int, amount: int) -> None:
@@ -83,5 +103,5 @@ def _limit(kind: int, amount: int) -> None:
         resource.setrlimit(kind, (amount, resource.getrlimit(kind)[1]))
 
 
-def first_line(error: str) -> str:
+def _first_line(error: str) -> str:
     return (error.splitlines() or ["it is faulty"])[0].rstrip(".")[:300]

@@ -46,7 +46,8 @@ def next_mask(grammar: str | None, tokens: list[int], draft: list[int]) -> bytes
 
 def fault_of(matcher: LLMatcher) -> str:
     """Its error, if any, without the place in a grammar that the user may not have written."""
-    return re.sub(r"^(at )?\d+\(\d+\): ", "", matcher.get_error())
+    error = matcher.get_error().replace("NoExtensionBias", "it allows no token")
+    return re.sub(r"^(at )?\d+\(\d+\): ", "", error)
 
 
 class _Reply:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import socket
 import subprocess
 import sys
 import threading
@@ -10,8 +11,6 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
-from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +19,7 @@ import psutil
 from paceline.cancellation import raise_if_cancelled
 from paceline.errors import ResourceError
 from paceline.sampling import worker
-from paceline.sampling.worker import MEMORY_GIB, GrammarError, Message
+from paceline.sampling.worker import MEMORY_GIB, Channel, GrammarError, Message
 
 Result = TypeVar("Result")
 
@@ -43,13 +42,13 @@ paceline.sampling.worker.serve(int(handle))
 class Worker:
     """A process that runs one call at a time. It ends once nothing refers to it."""
 
-    def __init__(self, connection: Connection, pid: int) -> None:
-        self._connection = connection
+    def __init__(self, end: socket.socket, pid: int) -> None:
+        self._channel = Channel(end)
         self._process = psutil.Process(pid)
         self._poller = select.poll()
-        self._poller.register(connection, select.POLLIN)
+        self._poller.register(end, select.POLLIN)
         self._started = 0.0
-        self._outcome: Message | None = Message("result", None)
+        self._outcome: Message | None = ("result", None, 0.0)
         self.answer: Callable[[Any], Any] | None = None
         """Answers the questions that calls ask."""
         self.holder: object = None
@@ -70,19 +69,19 @@ class Worker:
     def start(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._outcome, self._started = None, time.monotonic()
         with contextlib.suppress(OSError):  # `poll` finds that it has ended
-            self._connection.send((function, arguments, CALL_SECONDS))
+            self._channel.send((function, arguments, CALL_SECONDS))
 
     def poll(self, milliseconds: int = 1) -> bool:
         """Whether the call has ended, after a short wait."""
         try:
             while not self._outcome and self._poller.poll(milliseconds):
-                message: Message = self._connection.recv()
-                if message.kind == "question":
-                    self._connection.send(self.answer(message.value) if self.answer else None)
+                message: Message = self._channel.receive()
+                if message[0] == "question":
+                    self._channel.send(self.answer(message[1]) if self.answer else None)
                 else:
                     self._outcome = message
         except (EOFError, OSError):
-            self._outcome = Message("error", self._cause_of_death())
+            self._outcome = ("error", self._cause_of_death(), 0.0)
         return self._outcome is not None
 
     def wait(self, seconds: float) -> bool:
@@ -99,14 +98,15 @@ class Worker:
 
     def result(self) -> Any:
         assert self._outcome
-        if self._outcome.kind == "error":
-            raise GrammarError(self._outcome.value)
-        return self._outcome.value
+        kind, value, _ = self._outcome
+        if kind == "error":
+            raise GrammarError(value)
+        return value
 
     @property
     def seconds(self) -> float:
         """The processor time of the call that has ended."""
-        return self._outcome.seconds if self._outcome else 0.0
+        return self._outcome[2] if self._outcome else 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -120,12 +120,13 @@ class Worker:
         return False
 
     def fork(self) -> "Worker":
-        ours, theirs = Pipe()
+        ours, theirs = socket.socketpair()
         with theirs:
+            end = self._channel.socket
+            self.answer = lambda _: socket.send_fds(end, [b"\0"], [theirs.fileno()])
             self.start(worker.fork)
-            send_handle(self._connection, theirs.fileno(), self._process.pid)
-        while not self.poll(milliseconds=20):
-            pass
+            while not self.poll(milliseconds=20):  # not to be cancelled: others need the parent
+                pass
         return Worker(ours, self.result())
 
     def kill(self) -> None:
@@ -186,7 +187,7 @@ class WorkerPool:
 
 
 def _start_interpreter() -> Worker:
-    ours, theirs = Pipe()
+    ours, theirs = socket.socketpair()
     package = Path(__file__).parents[1]
     with theirs:
         process = subprocess.Popen(
