@@ -51,16 +51,13 @@ class Schema:
     @cached_property
     def _resolved(self) -> "Schema":
         """Merged with its `$ref`, or its sole `allOf`, unless they differ on a keyword."""
-        match self.keywords:
-            case {"$ref": str(reference), **own}:
-                target = _target(self.root, reference)
-            case {"allOf": [target], **own}:
-                pass
-            case _:
-                return self
+        own = {key: value for key, value in self.keywords.items() if key not in _NO_RESTRICTIONS}
+        if "$ref" in own:
+            target = _target(self.root, own.pop("$ref"))
+        else:
+            target = own.pop("allOf")[0] if len(own.get("allOf", ())) == 1 else None
         if self.is_too_deep or not isinstance(target, Mapping):
             return self
-        own = {key: value for key, value in own.items() if key not in _NO_RESTRICTIONS}
         if any(target.get(key, value) != value for key, value in own.items()):
             return self
         return self.part({**target, **own} if own else target)

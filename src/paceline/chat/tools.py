@@ -126,9 +126,15 @@ def _well_formed(given: dict[str, Any]) -> dict[str, Any]:
     schema = {key: value for key, value in given.items() if has_right_shape(key, value)}
     if not isinstance(schema.get("description", ""), str):
         del schema["description"]
-    if isinstance(schema.get("items"), bool):
-        del schema["items"]
+    if not isinstance(schema.get("items", {}), Mapping):  # a boolean, or an older draft's tuple
+        items = schema.pop("items")
+        schema |= {"prefixItems": items} if isinstance(items, list) else {}
+    for keyword in {"prefixItems", "anyOf", "oneOf", "allOf"} & schema.keys():
+        schema[keyword] = list(map(_as_object, schema[keyword]))
     if "properties" in schema:
-        listed = schema["properties"].items()
-        schema["properties"] = {k: v if isinstance(v, Mapping) else {} for k, v in listed}
+        schema["properties"] = {k: _as_object(v) for k, v in schema["properties"].items()}
     return schema
+
+
+def _as_object(schema: Any) -> Mapping[str, Any]:
+    return schema if isinstance(schema, Mapping) else {}

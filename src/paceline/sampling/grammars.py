@@ -11,7 +11,6 @@ from paceline.options.constraints import ConstraintOptions
 from paceline.sampling.enforcement import reduce_reply_schema
 from paceline.sampling.gbnf import as_lark
 from paceline.sampling.json_schema import json_rule
-from paceline.sampling.json_schema import map_schemas as map_schemas
 from paceline.sampling.worker import GrammarError
 from paceline.sampling.worker_pool import translate
 

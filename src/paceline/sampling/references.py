@@ -33,8 +33,8 @@ class References:
                 uri, anchor = _resolved(base, name)
                 self._named.setdefault((uri, anchor), (value, path))
                 base = uri if "$id" in value or path == "#" else base
-            if isinstance(anchor := value.get("$anchor"), str):
-                self._named.setdefault((base, anchor), (value, path))
+            if isinstance(name := value.get("$anchor"), str):
+                self._named.setdefault((base, name), (value, path))
             self._bases[id(value)] = base
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(each, dict | list):
