@@ -111,7 +111,7 @@ def test_other_layouts_read_as_messages_do(data, record, same):
         ('{"messages": [{"role": "judge", "content": "a"}]}', "the role 'judge'"),
         (json.dumps(chat("a")), "no reply"),
         (json.dumps(chat("a", None)), "an empty reply"),
-        ('{"messages": [{"role": "user", "content": "a", "weight": "0"}]}', "the weight '0'"),
+        ('{"messages": [{"role": "user", "content": "a", "weight": "no"}]}', "the weight 'no'"),
         (json.dumps(chat([{"type": "image_url", "image_url": "a"}], "b")), "only text is learned"),
     ],
     ids=lambda text: text[:24],
@@ -169,6 +169,13 @@ def test_only_the_assistant_s_words_and_its_stop_have_a_loss(encode, learned):
     record = chat("one", "two", "three", "four", "five", "six", "unanswered")
     record["messages"][3]["weight"] = 0
     assert list(map(learned, encode(record))) == [f"two{END}six{END}"]
+
+
+def test_a_weight_may_be_text_or_null(encode, learned):
+    record = chat("a", "b", "c", "d", "e", "f")
+    for message, weight in zip(record["messages"][1::2], ("0", "1", None), strict=True):
+        message["weight"] = weight
+    assert list(map(learned, encode(record))) == [f"d{END}f{END}"]
 
 
 def test_a_reply_is_whole_even_where_a_token_would_span_its_start(encode, learned):

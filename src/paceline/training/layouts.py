@@ -69,13 +69,11 @@ def _alpaca(instruction: object, context: object, output: object, history: objec
 
 
 def _renamed(message: dict[str, Any]) -> dict[str, Any]:
-    """A message with OpenAI's keys and role."""
+    """A message with OpenAI's keys, role and weight."""
     if "role" not in message:
-        message = {
-            _SHAREGPT_KEYS.get(key, key): value
-            for key, value in message.items()
-            if value is not None or key == "value"
-        }
+        message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
+    if (weight := message.get("weight", 1)) in (None, "0", "1"):  # as exported tables have it
+        message = message | {"weight": int(weight or 1)}
     if not isinstance(role := message.get("role"), str):
         return message
     role = role.strip().lower()
