@@ -51,16 +51,14 @@ def test_utf8_is_never_misread(text):
         pytest.param("a" * 300_000 + "é", id="late accent"),
     ],
 )
-def test_utf8_that_looks_like_something_else(text, caplog):
+def test_utf8_that_looks_like_something_else(text):
     assert decode_text(text.encode(), "prompt.txt") == text
-    assert not caplog.messages
 
 
-def test_llama_cpps_chat_templates_are_read_as_utf8(caplog):
+def test_llama_cpps_chat_templates_are_read_as_utf8():
     paths = list(template_path("Qwen-Qwen3-0.6B").parent.glob("*.jinja"))
     assert len(paths) > 20
     assert list(map(read_text, paths)) == [path.read_text("utf-8-sig") for path in paths]
-    assert not caplog.messages
 
 
 @settings(derandomize=True)
@@ -73,13 +71,14 @@ def test_a_mark_settles_the_encoding(text, encoding):
     ("text", "encoding"),
     [
         *((text, "cp1252") for text in ("é", "café", "naïve", "5 €", "Mañana", "“Größe”")),
+        ("Zażółć gęślą jaźń!", "cp1250"),
         ("Почему небо голубое?", "cp1251"),
         ("こんにちは", "shift-jis"),
     ],
 )
-def test_a_windows_code_page_is_read_and_named(text, encoding, caplog):
-    assert decode_text(text.encode(encoding), "prompt.txt") == text
-    assert "prompt.txt is not Unicode" in caplog.text
+def test_a_legacy_code_page_is_refused_and_not_guessed(text, encoding):
+    with pytest.raises(PromptError, match="save it as UTF-8"):
+        decode_text(text.encode(encoding), "prompt.txt")
 
 
 @pytest.mark.parametrize(

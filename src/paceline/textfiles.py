@@ -1,18 +1,15 @@
 """Reading the text files that users give us, whichever editor or shell saved them."""
 
 import io
-import logging
 from pathlib import Path
 
 from paceline.errors import PacelineError, PromptError
 
-logger = logging.getLogger(__name__)
-
+# Legacy code pages are refused, since a wrong guess among them would change the text unnoticed.
 _ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig"),
-    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    # One Windows code page for each major script. With more, chardet misread short Western texts.
-    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5hkscs"),
+    *("utf-8", "utf-8-sig"),
+    *("utf-16", "utf-16-le", "utf-16-be"),
+    *("utf-32", "utf-32-le", "utf-32-be"),
 )
 
 
@@ -40,16 +37,15 @@ def decode_text(
     """
     import chardet  # it takes 60 ms, and most programs read no file
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    found = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     # chardet names no encoding for text with many control codes, such as a coloured log.
     encoding = found["encoding"] or "utf-8"
     newline = "" if keep_line_ends else None
+    advice = "it is binary, or not UTF-8, UTF-16 or UTF-32 text; save it as UTF-8"
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding, newline=newline).read()
     except UnicodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise error(f"Cannot read {source}: it is binary, or damaged; give text, saved as UTF-8.")
-    if not encoding.lower().startswith(("utf", "ascii")):
-        logger.warning("%s is not Unicode, and is read as %s.", source, encoding)
+        raise error(f"Cannot read {source}: {advice}.") from None
+    if "\0" in text:
+        raise error(f"Cannot read {source}: {advice}.")
     return text.lstrip("\ufeff")

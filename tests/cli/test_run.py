@@ -196,7 +196,7 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(tiny):
 
 
 def test_embed_reads_every_file_too(tiny, tmp_path):
-    (tmp_path / "a.txt").write_bytes("café\r\n\r\ntea".encode("cp1252"))
+    (tmp_path / "a.txt").write_bytes("café\r\n\r\ntea".encode("utf-16"))
     arguments = ["embed", str(tiny("bert")), "-f", str(tmp_path / "a.txt"), "-f", "-"]
     lines = CliRunner().invoke(cli, arguments, "milk\n", catch_exceptions=False).stdout.splitlines()
     assert [json.loads(line)["text"] for line in lines] == ["café", "tea", "milk"]
