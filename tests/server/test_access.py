@@ -1,10 +1,12 @@
+import asyncio
 import socket
 
 import pytest
+from starlette.responses import Response
 
 from paceline import OptionError
 from paceline.options.server import ServerOptions
-from paceline.server.access import is_local, read_keys
+from paceline.server.access import Access, is_local, read_keys
 from support.serving import serving
 
 ELSEWHERE = "https://pages.example"
@@ -71,6 +73,17 @@ def test_a_proxy_s_name_passes_if_it_is_listed_or_there_is_a_key(tiny, options):
     with serving(tiny(), loads=False, **options) as server:
         headers = {"host": "proxy.example", "x-api-key": "k"}
         assert server.http.get("/openapi.json", headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize(("address", "status"), [("127.0.0.1", 403), ("192.0.2.1", 200)])
+def test_behind_ray_s_proxy_only_loopback_has_its_host_checked(address, status):
+    async def send(message):
+        statuses.append(message.get("status"))
+
+    scope = {"type": "http", "method": "GET", "path": "/slots", "server": (address, 8000)}
+    access, statuses = Access(Response(), ServerOptions(), []), []
+    asyncio.run(access(scope | {"headers": [(b"host", b"cluster.example")]}, None, send))
+    assert statuses[0] == status
 
 
 def test_a_listed_origin_is_let_in(tiny):

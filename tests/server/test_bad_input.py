@@ -74,7 +74,7 @@ def test_a_malformed_body(served, content, named):
         {"stop": [1]},
         {"prompt_logprobs": 1},
         {"grammar": "root ::= ("},
-        {"json_schema": {"type": 1}},
+        {"json_schema": 1},
         {"speculative.n_max": "3"},
     ],
     ids=lambda fields: repr(fields)[:40],

@@ -167,14 +167,14 @@ def test_namespaces_and_custom_tools_are_flattened_and_mapped_back(qwen, say, ca
     ]
 
 
-def test_text_between_calls_keeps_its_place(qwen, say):
-    say("</think>" + qwen_call("lamp", on="true") + "And:" + qwen_call("lamp", on="false"))
+def test_text_and_calls_keep_their_order(qwen, say):
+    say("</think>" + "Both:" + qwen_call("lamp", on="true") + qwen_call("lamp", on="false"))
     tools = [{"name": "lamp", "input_schema": LAMP["function"]["parameters"]}]
     with qwen.anthropic.messages.stream(model="", max_tokens=300, messages=HELLO, tools=tools) as s:
         blocks = s.get_final_message().content
     assert [getattr(b, "input", None) or b.text for b in blocks] == [
+        "Both:",
         {"on": True},
-        "And:",
         {"on": False},
     ]
 

@@ -112,8 +112,11 @@ def test_half_a_request_is_dropped_at_the_timeout(tiny):
 
 
 def test_a_reply_may_take_longer_than_the_timeout(tiny, monkeypatch):
-    render = Runtime.render
-    monkeypatch.setattr(Runtime, "render", lambda *each: time.sleep(1.3) or render(*each))
+    def slow(*arguments, render=Runtime.render, **keywords):
+        time.sleep(1.3)
+        return render(*arguments, **keywords)
+
+    monkeypatch.setattr(Runtime, "render", slow)
     with serving(tiny(), timeout=0.5) as server:
         assert "Hello" in server.post("/apply-template", messages=HELLO)["prompt"]
 

@@ -185,7 +185,8 @@ def test_what_a_schema_cannot_enforce_is_reported_or_with_strict_refused(qwen, s
         events = qwen.events(p.path, **{p.history: [USER]}, **fields)
         assert [e["paceline"]["unenforced"] for e in events if "paceline" in e] == [[note]]
     refusal = ask(qwen, p, **p.format(odd, strict=True))
-    assert (refusal.status_code, "pattern" in refusal.json()["error"]["message"]) == (400, True)
+    assert refusal.status_code == 400
+    assert "pattern" in refusal.json()["error"]["message"]
 
 
 @each_protocol
