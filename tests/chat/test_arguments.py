@@ -82,6 +82,11 @@ def test_a_choice_that_a_format_cannot_write_is_not_offered():
     assert not tool.allows(gemma("a", "{b:c:1}"))
 
 
+def test_a_constant_keeps_its_type():
+    tool = Tool("GLM", {"a": {"enum": ["1", 2]}})
+    assert [tool.read(glm("a", text))["a"] for text in "12"] == ["1", 2]
+
+
 def test_an_empty_constant_allows_nothing_else():
     tool = Tool("GLM", {"a": {"const": ""}})
     assert tool.read(glm("a", "")) == {"a": ""}

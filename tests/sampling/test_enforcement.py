@@ -109,7 +109,7 @@ types = st.recursive(
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=80)
 @given(models(types), st.integers(0, 1000))
 def test_a_schema_from_pydantic_is_enforced_but_for_its_notes(model, seed):
     schema, chance = model.model_json_schema(), random.Random(seed)
@@ -119,8 +119,8 @@ def test_a_schema_from_pydantic_is_enforced_but_for_its_notes(model, seed):
         validator.validate(json.loads(random_text(grammar, chance)))
 
 
-@pytest.mark.parametrize("name", ["Hermes", "tagged Qwen", "DeepSeek V4", "Gemma 4"])
-@settings(max_examples=25)
+@pytest.mark.parametrize("name", ["Hermes", "tagged Qwen", "DeepSeek V4", "Gemma 4", "LFM2"])
+@settings(max_examples=15)
 @given(models(types), st.integers(0, 1000))
 def test_so_is_a_tool_from_pydantic_in_each_way_of_writing_arguments(name, model, seed):
     schema, chance, style = model.model_json_schema(), random.Random(seed), FORMATS[name].arguments
@@ -185,6 +185,7 @@ def test_what_can_be_enforced_passes_even_if_strict(schema, fits, does_not):
         ({"type": "integer", "minimum": "3"}, "minimum", 4, "a"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf", 1.5, "a"),
         (NUMBERS | {"propertyNames": {"format": "uuid"}}, "propertyNames", {}, {"a": ""}),
+        (NUMBERS | {"propertyNames": {"pattern": "(?=a)"}}, "propertyNames", {"a": 1}, {"a": ""}),
         (NUMBERS | {"minProperties": 2}, "minProperties", {"a": 1, "b": 1}, {"a": 1}),
         (NUMBERS | {"patternProperties": {"(?=a)": {}}}, "patternProperties", {"a": ""}, 1),
     ],

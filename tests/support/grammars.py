@@ -62,5 +62,6 @@ def random_text(grammar, random, words=()):
             bits = matcher.compute_logit_bias()[:255]
             fitting = [bytes([byte]) for byte, bit in enumerate(bits) if bit]
         text += (word := random.choice(fitting))
+        assert len(text) < 20_000, text[:500]
         assert matcher.consume_tokens(list(word)), matcher.get_error()
     return text.decode()

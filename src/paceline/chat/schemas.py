@@ -7,7 +7,14 @@ from typing import Any
 
 from paceline.cancellation import raise_if_cancelled
 from paceline.errors import OptionError
-from paceline.sampling.json_schema import JSON_TYPES, child_path, map_schemas, type_of
+from paceline.sampling.json_schema import (
+    FROM_NAMES,
+    JSON_TYPES,
+    child_path,
+    map_schemas,
+    type_of,
+    written_as,
+)
 
 OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
 """What a format enforces by `properties`, `split` and `extras`."""
@@ -143,8 +150,9 @@ class Schema:
     @cached_property
     def extras(self) -> "Schema":
         """What the values fit, if the object is open."""
-        has_patterns = "patternProperties" in self.keywords
-        given = None if has_patterns else self.keywords.get("additionalProperties")
+        given = self.keywords.get("additionalProperties")
+        if patterns := self.keywords.get("patternProperties"):
+            given = next(iter(patterns.values())) if FROM_NAMES in self.keywords else None
         return self.part(given, "additionalProperties")
 
     @property
@@ -163,8 +171,8 @@ class Schema:
 
     def notes(self, enforced: Iterable[str]) -> list[str]:
         """A note for each restriction that a grammar misses if it enforces only these keywords."""
-        ignored = {*enforced, *_NO_RESTRICTIONS}
-        missed = [key for key in self.keywords if key not in ignored]
+        ignored = {*enforced, *_NO_RESTRICTIONS, FROM_NAMES}
+        missed = [written_as(self.keywords, key) for key in self.keywords if key not in ignored]
         if "required" in ignored and self.keywords.get("required", []) - self.properties.keys():
             missed.append("required")
         return [tool_note(self.tool, f"{keyword} at {self.path}") for keyword in missed]

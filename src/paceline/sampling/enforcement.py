@@ -1,7 +1,7 @@
 """Reducing a JSON Schema to what llguidance enforces, with a note for each keyword that is lost.
 
 This runs in a worker. The result has no annotations, and its references all have the form
-`#/$defs/N`. Each definition's `$comment` is the path at which the user wrote it.
+`#/$defs/N`. A part that has moved, such as a definition, has its original path as `$comment`.
 """
 
 import json
@@ -15,12 +15,14 @@ from typing import Any, NamedTuple, TypeAlias
 from llguidance import LLMatcher, LLTokenizer
 
 from paceline.sampling.json_schema import (
+    FROM_NAMES,
     JSON_TYPES,
     NAMED_SCHEMAS,
     SCHEMAS,
     child_path,
     has_right_shape,
     json_rule,
+    written_as,
 )
 from paceline.sampling.one_of import make_exclusive
 from paceline.sampling.references import References
@@ -142,7 +144,9 @@ class _Reducer:
                 part |= self._reference(given, path)
             else:
                 part[keyword] = self._value(keyword, value, path)
-        if "propertyNames" in given and not self._restrict_names(part, given["propertyNames"]):
+        if "propertyNames" in given and not self._restrict_names(
+            part, given["propertyNames"], path
+        ):
             self._note("propertyNames", path)
         if _keys_may_repeat(part):
             self._note("minProperties", path, "a key may be repeated")
@@ -182,7 +186,7 @@ class _Reducer:
                 self._mistake("$ref", part["$comment"], "leads only to itself")
                 del part["$ref"]
 
-    def _restrict_names(self, part: Part, names: Any) -> bool:
+    def _restrict_names(self, part: Part, names: Any, path: str) -> bool:
         """Say the same by `properties` or `patternProperties`, or return False."""
         if isinstance(names, dict) and isinstance(names.get("$ref"), str):
             found = self._references.target(names)
@@ -194,13 +198,15 @@ class _Reducer:
         if not wanted or part.get("properties") or "patternProperties" in part:
             return not wanted
         values, required = part.get("additionalProperties", {}), part.get("required", [])
+        if isinstance(values, dict):
+            values["$comment"] = child_path(path, "additionalProperties")
         match wanted:
             case {"enum": list(keys), **others} if not others:
                 part["properties"] = {key: values for key in keys if isinstance(key, str)}
             case {"const": str(key), **others} if not others:
                 part["properties"] = {key: values}
             case _ if not required and (pattern := _name_pattern(wanted)):
-                part["patternProperties"] = {pattern: values}
+                part |= {"patternProperties": {pattern: values}, FROM_NAMES: True}
             case _:
                 return False
         part["additionalProperties"] = False
@@ -228,17 +234,21 @@ class _Reducer:
 
     def _keep_structure(self, part: Part, path: str) -> None:
         """For what is rejected only in combination with other parts."""
+        keywords = [each for each in part if each in _SUPPORTED]
         kept = {"$ref"} if "$ref" in part else _STRUCTURE - {"allOf"}
-        if len(part.keys() - {"$comment"}) > 1:
+        if len(keywords) > 1:
             kept = kept - {"anyOf", "oneOf"}
-        for keyword in [each for each in part if each not in kept and each != "$comment"]:
-            self._drop(part, keyword, path)
+        for keyword in keywords:
+            if keyword not in kept:
+                self._drop(part, keyword, path)
 
     def _drop(self, part: Part, keyword: str, path: str) -> None:
-        if keyword == "patternProperties" and keyword in part:
-            part["additionalProperties"] = True  # or the keys that it allowed would be ruled out
-        part.pop(keyword, None)
-        self._note(keyword, path)
+        value = part.pop(keyword)
+        if keyword == "patternProperties":  # the keys that it allowed must stay allowed
+            part["additionalProperties"] = (
+                next(iter(value.values())) if FROM_NAMES in part else True
+            )
+        self._note(written_as(part, keyword), path)
 
 
 def _restrictions(given: Part) -> Iterator[tuple[str, Any]]:

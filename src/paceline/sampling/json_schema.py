@@ -7,6 +7,8 @@ from typing import Any
 JSON_TYPES = frozenset(("string", "integer", "number", "boolean", "null", "array", "object"))
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+FROM_NAMES = "x-from-propertyNames"
+"""Marks a part whose `patternProperties` says what the user said with `propertyNames`."""
 # Enough for indented JSON. With no bound, a weak model can go on with spaces for ever.
 _JSON_SPACE = r"[ \t]{1,2}|\n{1,2}[ \t]{0,24}"
 _JOINS = {"anyOf", "oneOf", "$ref", "minProperties"}
@@ -46,6 +48,11 @@ def has_right_shape(keyword: str, value: Any) -> bool:
     if keyword in ("type", "required") and isinstance(value, list):
         return all(isinstance(each, str) for each in value)
     return isinstance(value, _SHAPES.get(keyword, object))
+
+
+def written_as(part: Mapping[str, Any], keyword: str) -> str:
+    """The user's own keyword, for a note."""
+    return "propertyNames" if keyword == "patternProperties" and FROM_NAMES in part else keyword
 
 
 def type_of(value: Any) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import regex
 
@@ -60,7 +61,9 @@ class TaggedArguments(Arguments):
         choices = []
         if "string" in schema.types:
             listed = [
-                each if isinstance(each, str) else json.dumps(each) for each in schema.constants
+                each if isinstance(each, str) else json.dumps(each)
+                for each in schema.constants
+                if isinstance(each, str) or not self.json_opening
             ]
             listed = [escape(each) for each in listed if self._can_hold(each)]
             if not listed:
@@ -125,7 +128,10 @@ class _TaggedReader(Reader):
             self._read_value(self._write_in_string, lambda _: self._close('"'))
         else:
             take = self._value.append if "string" in types else self._collect_json
-            self._read_value(take, lambda _: self._close(_typed("".join(self._value), types)))
+            listed = schema.constants if schema and "string" in types else []
+            self._read_value(
+                take, lambda _: self._close(_typed("".join(self._value), types, listed))
+            )
 
     def _read_value(self, take: Callable[[str], None], close: Callable[[object], None]) -> None:
         def begin(character: str) -> None:
@@ -160,8 +166,10 @@ class _TaggedReader(Reader):
         self.is_done = True
 
 
-def _typed(text: str, types: frozenset[str]) -> str:
+def _typed(text: str, types: frozenset[str], constants: list[Any]) -> str:
     """As JSON of one of these types, or else as a string."""
+    if text in constants:
+        return quoted(text)
     try:
         value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
         written = json.dumps(value, ensure_ascii=False, allow_nan=False)
