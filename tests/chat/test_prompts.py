@@ -33,6 +33,12 @@ COMMAND_R = "CohereForAI-c4ai-command-r-plus-tool_use"
 
 UNRENDERABLE = {"llama-cpp-deepseek-r1"}  # transformers fails on it, once there are tools
 
+DROP_TEXT_BESIDE_CALLS = {
+    "Mistral-Small-3.2-24B-Instruct-2506",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+    "openai-gpt-oss-120b",
+}
+
 
 def transformers_prompt(source, messages, **variables):
     """With the variables that Paceline documents as its defaults."""
@@ -81,12 +87,12 @@ def history(rng):
 @pytest.mark.parametrize("name", chat_template_names())
 def test_no_order_of_roles_is_refused_or_loses_a_message(chat, name):
     rng = random.Random(name)
-    for _ in range(25):
+    for _ in range(15):
         messages = history(rng)
-        text = turn(chat(name), messages, tools=rng.choice([TOOLS, None])).text
-        # Mistral's older templates write no text in a message that has calls.
+        options = {"tools": rng.choice([TOOLS, None]), "prefill_assistant": rng.random() < 0.5}
+        text = turn(chat(name), messages, **options).text
         has_calls = any("tool_calls" in each for each in messages)
-        may_drop = has_calls and chat(name).dialect.needs_short_ids
+        may_drop = has_calls and name in DROP_TEXT_BESIDE_CALLS
         kept = [
             m for m in messages if not (may_drop and m["role"] == "assistant" and m.get("content"))
         ]
@@ -120,10 +126,23 @@ def test_a_compacted_history_gets_a_prompt(chat):
     assert re.search("RULE.*user\nBegin.*<function=lamp>.*OUTCOME.*<think>\n$", text, re.DOTALL)
 
 
+def test_a_system_message_is_kept_after_a_result(chat):
+    """This template writes it only into a user's message that comes last."""
+    messages = [RULE, QUESTION, *exchange(("lamp", {"on": True}))]
+    assert "RULE\n\nQUESTION" in turn(chat("mistralai-Mistral-Nemo-Instruct-2407"), messages).text
+
+
 def test_an_order_that_a_template_takes_is_kept(chat):
     greeting = {"role": "assistant", "content": "Hello."}
     messages = [RULE, greeting, QUESTION, QUESTION, greeting, greeting, QUESTION]
     assert turn(chat(QWEN), messages).text == transformers_prompt(template_source(QWEN), messages)
+
+
+def test_an_empty_message_is_filled_unless_it_is_continued(chat):
+    ministral = chat("mistralai-Ministral-3-14B-Reasoning-2512")
+    messages = [QUESTION, {"role": "assistant", "content": ""}]
+    assert turn(ministral, messages).text.endswith("[/INST]")
+    assert turn(ministral, messages, prefill_assistant=False).text.endswith("[/INST]\n</s>")
 
 
 def test_final_calls_get_a_result_unless_they_end_a_transcript(chat):

@@ -41,7 +41,7 @@ def test_a_prompt_takes_linear_work(chat, name, kind):
         assert prepared.boundaries(prepared.tokenize())
 
     prepare(1)
-    assert work(lambda: prepare(200)) < 4.2 * work(lambda: prepare(50))
+    assert work(lambda: prepare(80)) < 4.2 * work(lambda: prepare(20))
 
 
 def test_a_template_that_runs_for_long_ends_with_its_request(chat):

@@ -66,6 +66,8 @@ class Dialect:
 
     # What it refuses or drops, of the orders in which messages may come.
     has_system: bool
+    keeps_system: bool
+    """Whether it writes the system message also if the last message is not the user's."""
     has_late_system: bool
     """Whether a system message may follow others, and stays in its place."""
     alternates: bool
@@ -123,6 +125,7 @@ class Dialect:
             needs_text_defaults=lists_tools and not _Probe(template, _CHOICE).render(_QUESTION),
             needs_typed_content=bool(template.typed_roles),
             has_system=probe.keeps(_RULE, _QUESTION),
+            keeps_system=probe.keeps(_RULE, _QUESTION, _ANSWER),
             has_late_system=probe.keeps(_QUESTION, _ANSWER, _RULE, _FOLLOW_UP),
             alternates=not (
                 probe.keeps(_QUESTION, _FOLLOW_UP) and probe.keeps(_QUESTION, _ANSWER, _ADDITION)
@@ -156,11 +159,12 @@ class _Probe:
 
     def render(self, *messages: Message, add_generation_prompt: bool = False) -> str:
         extra = {"reasoning_content": ""} if self.needs_reasoning else {}
+        variables: dict[str, Any] = {"tools": self.tools} if self.tools else {}
         try:
             return self._template.render(
                 [{**extra, **each} if each["role"] == "assistant" else each for each in messages],
                 add_generation_prompt=add_generation_prompt,
-                **{"tools": self.tools} if self.tools else {},
+                **variables,
             )
         except PacelineError:
             return ""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from paceline.chat.template import ChatTemplate
 from paceline.errors import PacelineError
@@ -17,9 +18,10 @@ def known_efforts(template: ChatTemplate) -> tuple[str, ...]:
     """The levels, and perhaps "none", that the template tells from a level that does not exist."""
 
     def render(level: str) -> str | None:
-        variables = dict.fromkeys(EFFORT_VARIABLES, level) | {"enable_thinking": True}
+        variables: dict[str, Any] = dict.fromkeys(EFFORT_VARIABLES, level)
+        question = {"role": "user", "content": "probe-question"}
         try:
-            return template.render([{"role": "user", "content": "probe-question"}], **variables)
+            return template.render([question], enable_thinking=True, **variables)
         except PacelineError:
             return None
 

@@ -33,8 +33,13 @@ def _is_plain_reply(turn: Message) -> bool:
     return turn["role"] == "assistant" and "tool_calls" not in turn
 
 
-def fitted(messages: Sequence[Message], dialect: Dialect, instructions: str) -> list[Message]:
-    """The conversation as the template takes it. `instructions` join the system message."""
+def fitted(
+    messages: Sequence[Message], dialect: Dialect, instructions: str, *, is_continued: bool
+) -> list[Message]:
+    """The conversation as the template takes it. `instructions` join the system message.
+
+    If its last message `is_continued` by the reply, that one may stay empty.
+    """
     turns = list(messages)
     if dialect.alternates or dialect.needs_paired_calls:
         turns = _with_joined_replies(turns)
@@ -45,8 +50,8 @@ def fitted(messages: Sequence[Message], dialect: Dialect, instructions: str) -> 
     ]
     turns = _in_order(_with_system(turns, instructions), dialect)
     if dialect.needs_content:
-        turns[:-1] = map(_with_content, turns[:-1])
-        turns[-1] = turns[-1] if turns[-1]["role"] == "assistant" else _with_content(turns[-1])
+        closed = slice(-1 if is_continued else None)
+        turns[closed] = map(_with_content, turns[closed])
     return [_in_dialect(turn, dialect) for turn in turns]
 
 
@@ -132,9 +137,10 @@ def _in_order(turns: Sequence[Message], dialect: Dialect) -> list[Message]:
     """Only roles that the template writes, in an order that it takes."""
     runs: list[list[Message]] = []
     was_recast = False
+    has_system = dialect.has_system and (dialect.keeps_system or turns[-1]["role"] == "user")
     for given in turns:
         is_written = {
-            "system": dialect.has_late_system if runs else dialect.has_system,
+            "system": dialect.has_late_system if runs else has_system,
             "tool": dialect.writes_results,
         }.get(given["role"], True)
         turn = given if is_written else _as_user_text(given)

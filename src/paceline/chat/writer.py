@@ -46,10 +46,13 @@ class PromptWriter:
             variables["tools"] = _fitted_tools(definitions, dialect)
         variables.update(options.chat_template_kwargs)
         instructions = self._instructions(definitions) if tools.callable else ""
+        may_continue = options.add_generation_prompt and options.prefill_assistant
+        is_continued = may_continue and conversation[-1]["role"] == "assistant"
 
         def render(dialect: Dialect, spared: str) -> str:
             turns = [self._shielded(message, spared) for message in conversation]
-            return self._template.render(fitted(turns, dialect, instructions), **variables)
+            turns = fitted(turns, dialect, instructions, is_continued=is_continued)
+            return self._template.render(turns, **variables)
 
         try:
             rendered = render(dialect, self.markers)
