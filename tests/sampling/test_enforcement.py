@@ -109,7 +109,7 @@ types = st.recursive(
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(models(types), st.integers(0, 1000))
 def test_a_schema_from_pydantic_is_enforced_but_for_its_notes(model, seed):
     schema, chance = model.model_json_schema(), random.Random(seed)

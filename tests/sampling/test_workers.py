@@ -79,7 +79,7 @@ def test_compiling_is_bounded_in_time(monkeypatch):
 
 def test_a_call_is_bounded_in_memory():
     with pytest.raises(GrammarError, match="more than 2 GiB"):
-        worker_pool.plain_workers.take().call(bytes, 3 << 30)
+        worker_pool.plain_workers.call(bytes, 3 << 30)
 
 
 def test_compiling_ends_with_its_client(monkeypatch):
@@ -103,6 +103,23 @@ def test_compiling_ends_with_its_client(monkeypatch):
     with ThreadPoolExecutor(1) as executor:
         asyncio.run(leave(executor))
     assert psutil.wait_procs(processes, timeout=5) == (processes, [])
+
+
+def test_long_calls_take_turns_and_short_ones_pass(monkeypatch):
+    monkeypatch.setattr(worker_pool, "_LONG_CALL_SECONDS", 0.05)
+    monkeypatch.setattr(worker_pool, "_long_calls", turns := threading.Semaphore(0))
+    kill, was_stopped = worker_pool.Worker.kill, threading.Event()
+    monkeypatch.setattr(worker_pool.Worker, "kill", lambda w: (kill(w), was_stopped.set()))
+    with ThreadPoolExecutor(1) as executor:
+        long = executor.submit(worker_pool.plain_workers.call, sum, range(20_000_000))
+        try:
+            assert was_stopped.wait(20)
+            assert worker_pool.plain_workers.call(sum, range(3)) == 3
+            assert not long.done()
+        finally:
+            turns.release()
+        assert long.result() == 20_000_000 * 19_999_999 // 2
+    assert turns.acquire(blocking=False)
 
 
 def test_a_slow_mask_holds_up_only_its_own_request(llm):
@@ -196,6 +213,22 @@ def test_workers_end_with_a_program_that_is_killed():
     assert len(workers) == 2
     _, left = psutil.wait_procs(workers[1:], timeout=20)  # the first may find no init to reap it
     assert not left
+
+
+def test_a_worker_loads_no_library_with_threads_of_its_own():
+    modules = worker_pool.plain_workers.call(eval, "list(__import__('sys').modules)")
+    assert "llguidance" in modules
+    assert {"numpy", "llama_cpp"}.isdisjoint(modules)
+
+
+def test_a_forked_program_has_workers_of_its_own():
+    program = (
+        "import os; from paceline.sampling.worker_pool import plain_workers as pool;"
+        "first = pool.call(os.getpid); child = os.fork(); child and os.waitpid(child, 0);"
+        "print(pool.call(os.getpid) == first)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.split() == ["False", "True"]
 
 
 def test_a_worker_that_has_died_is_replaced():

@@ -18,7 +18,8 @@ from paceline.sampling.matcher import Matcher
 
 Mask = NDArray[np.bool_]
 
-# A pattern is the user's, and could hold every request up. It gets this much, and more per token.
+# A pattern is the user's, and could hold every request up. It has this much at most, which
+# each token tops up.
 _TRIGGER_SECONDS, _TRIGGER_SECONDS_PER_TOKEN = 0.5, 0.005
 
 
@@ -127,7 +128,8 @@ class Constraint:
         """The grammar takes over from the start of the trigger, or of its first group."""
         self._untriggered_text += self._decoder.decode(self._lexicon.piece(token))
         text = self._untriggered_text
-        self._trigger_seconds += _TRIGGER_SECONDS_PER_TOKEN
+        earned = self._trigger_seconds + _TRIGGER_SECONDS_PER_TOKEN
+        self._trigger_seconds = min(earned, _TRIGGER_SECONDS)
         found = [self._search(trigger, text) for trigger in self._triggers]
         starts = [m.start(1 if m.lastindex and m[1] else 0) for m in found if m]
         if starts and not self._decoder.getstate()[0]:

@@ -109,5 +109,6 @@ def _pieces(vocabulary: Vocabulary, shown_ids: set[int]) -> list[bytes]:
 
 def _worker_with(vocabulary: Vocabulary, shown_ids: set[int]) -> Worker:
     worker = plain_workers.fork()
-    worker.call(load_vocabulary, _pieces(vocabulary, shown_ids), vocabulary.end_tokens)
+    worker.start(load_vocabulary, _pieces(vocabulary, shown_ids), vocabulary.end_tokens)
+    worker.finish()
     return worker

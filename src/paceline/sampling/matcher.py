@@ -1,6 +1,7 @@
 """A reply's place in its grammar, which a worker process keeps."""
 
 import contextlib
+import time
 from collections.abc import Callable
 
 from paceline.errors import DeadEndError, PacelineError
@@ -36,12 +37,7 @@ class Matcher:
         self._tries_drafts = True
         self._credit = _MOST_CREDIT
         self._mark = object()
-        worker = pool.take()
-        worker.answer = tokenize
-        try:
-            worker.call(worker_matcher.next_mask, grammar, [], [])
-        finally:
-            pool.give_back(worker, self._mark)
+        pool.call(worker_matcher.next_mask, grammar, [], [], answer=tokenize, holder=self._mark)
 
     def consume(self, tokens: list[int]) -> None:
         self._tokens += tokens
@@ -127,6 +123,6 @@ class Matcher:
     def _wait(self, worker: Worker) -> bool:
         if self._credit <= 0:
             return worker.poll()
-        has_ended = worker.wait(_PATIENCE)
+        has_ended = worker.wait(_PATIENCE, time.monotonic() + 1)  # in case it does not run at all
         self._credit -= min(worker.seconds, _PATIENCE) if has_ended else _PATIENCE
         return has_ended

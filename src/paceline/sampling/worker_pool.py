@@ -1,6 +1,7 @@
 """Starting, calling and reusing the processes of `worker.py`."""
 
 import contextlib
+import math
 import os
 import select
 import socket
@@ -11,7 +12,6 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -25,15 +25,13 @@ Result = TypeVar("Result")
 
 CALL_SECONDS = 10.0
 """The processor time that one call may take."""
+_LONG_CALL_SECONDS, _MOST_LONG_CALLS = 0.5, 2
 _MOST_IDLE = 16
 _LARGEST_IDLE_BYTES = 384 << 20  # a worker that a grammar has made larger is not kept
 _LONGEST_CACHED = 1 << 16
-# The empty package stands in for ours, whose __init__ takes a second and loads libllama.
 _BOOTSTRAP = """
-import sys, types
-handle, package, *sys.path = sys.argv[1:]
-sys.modules["paceline"] = types.ModuleType("paceline")
-sys.modules["paceline"].__path__ = [package]
+import sys
+handle, *sys.path = sys.argv[1:]
 import paceline.sampling.enforcement, paceline.sampling.gbnf, paceline.sampling.worker_matcher
 paceline.sampling.worker.serve(int(handle))
 """
@@ -54,17 +52,11 @@ class Worker:
         self.holder: object = None
         """Stands for whoever left state in it."""
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Run a function there and wait for it. Cancelling ends the process."""
-        self.start(function, *arguments)
-        try:
-            while not self.poll(milliseconds=20):
-                raise_if_cancelled()
-        except BaseException:
-            self.kill()
-            raise
-        result: Result = self.result()
-        return result
+    def finish(self) -> Any:
+        """Wait for the call's result, unless this thread's work is cancelled."""
+        while not self.poll(milliseconds=20):
+            raise_if_cancelled()
+        return self.result()
 
     def start(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._outcome, self._started = None, time.monotonic()
@@ -84,17 +76,18 @@ class Worker:
             self._outcome = ("error", self._cause_of_death(), 0.0)
         return self._outcome is not None
 
-    def wait(self, seconds: float) -> bool:
+    def wait(self, seconds: float, deadline: float = math.inf) -> bool:
         """Whether the call ends within about this much of its processor time, so that a busy
-        machine makes no difference. A process that does not run at all gets a second."""
+        machine makes no difference. The deadline is on the monotonic clock."""
         if self.poll(milliseconds=10):
             return True
         with contextlib.suppress(psutil.Error):
-            limit, deadline = self._processor_time() + seconds, time.monotonic() + 1
-            while not self.poll(milliseconds=10) and self._processor_time() < limit:
-                if time.monotonic() > deadline:
-                    break
-        return self.poll(0)
+            limit = self._processor_time() + seconds
+            while self._processor_time() < limit and time.monotonic() < deadline:
+                raise_if_cancelled()
+                if self.poll(milliseconds=10):
+                    return True
+        return self.poll()
 
     def result(self) -> Any:
         assert self._outcome
@@ -158,6 +151,34 @@ class WorkerPool:
         self._idle: list[Worker] = []
         self._forking, self._lock = threading.Lock(), threading.Lock()
 
+    def call(
+        self,
+        function: Callable[..., Result],
+        *arguments: Any,
+        answer: Callable[[Any], Any] | None = None,
+        holder: object = None,
+    ) -> Result:
+        """Run a function in a worker. Only a few long calls run at once, which bounds their memory
+        and leaves processors for the rest. A short call never waits for them."""
+
+        def started() -> Worker:
+            cleanup.callback(self.give_back, taken := self.take(), holder)
+            taken.answer = answer
+            taken.start(function, *arguments)
+            return taken
+
+        with contextlib.ExitStack() as cleanup:
+            taken = started()
+            if not taken.wait(_LONG_CALL_SECONDS):
+                if has_to_wait := not _long_calls.acquire(blocking=False):
+                    taken.kill()
+                    while not _long_calls.acquire(timeout=0.02):
+                        raise_if_cancelled()
+                cleanup.callback(_long_calls.release)
+                taken = started() if has_to_wait else taken
+            result: Result = taken.finish()
+            return result
+
     def take(self, holder: object = None) -> Worker:
         """An idle worker, or else a new one. It is the holder's own if that is still here."""
         with self._lock:
@@ -188,16 +209,9 @@ class WorkerPool:
 
 def _start_interpreter() -> Worker:
     ours, theirs = socket.socketpair()
-    package = Path(__file__).parents[1]
     with theirs:
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                _BOOTSTRAP,
-                *map(str, (theirs.fileno(), package, *sys.path)),
-            ],
+            [sys.executable, "-P", "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -209,10 +223,13 @@ def _start_interpreter() -> Worker:
 
 
 def _forget_workers() -> None:
+    global _long_calls
+    _long_calls = threading.Semaphore(_MOST_LONG_CALLS)
     for pool in _pools:
         pool.reset()
 
 
+_long_calls = threading.Semaphore(_MOST_LONG_CALLS)
 _pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_forget_workers)
 
@@ -222,18 +239,10 @@ plain_workers = WorkerPool(_start_interpreter)
 
 def translate(function: Callable[[str], Result], source: str) -> Result:
     """Run a pure function of a grammar's text in a worker, unless its result is remembered."""
-    run = _remembered if len(source) <= _LONGEST_CACHED else _translate
+    raise_if_cancelled()
+    run = _remembered if len(source) <= _LONGEST_CACHED else plain_workers.call
     result: Result = run(function, source)
     return result
 
 
-def _translate(function: Callable[[str], Any], source: str) -> Any:
-    raise_if_cancelled()
-    taken = plain_workers.take()
-    try:
-        return taken.call(function, source)
-    finally:
-        plain_workers.give_back(taken)
-
-
-_remembered = lru_cache(maxsize=512)(_translate)  # an agent sends the same tools with every turn
+_remembered = lru_cache(maxsize=512)(plain_workers.call)  # an agent repeats its tools
