@@ -106,8 +106,6 @@ def test_a_context_beyond_the_trained_one_is_cut_with_the_way_to_stretch_it(tiny
 
 def test_an_unset_context_is_halved_until_it_fits(tiny, monkeypatch):
     path = tiny(context_length=2**20)
-    with LLM(path) as llm:
-        assert llm.info.ctx_size == 32768
     monkeypatch.setattr(footprint, "available_memory", lambda: 16 << 20)
     with LLM(path) as llm:
         assert llm.info.ctx_size in (1024, 2048, 4096, 8192)

@@ -113,6 +113,7 @@ def test_auto_fetches_the_head_and_drafts_with_it_then_and_offline(hub, tiny, ki
     assert [model.name for model in list_models()] == ["o/r:Q8_0"]
 
 
+@pytest.mark.usefixtures("trusted_files")
 def test_a_folder_or_the_file_in_it_brings_the_head(files, tmp_path):
     folder = write_files(tmp_path, files)
     for name in (folder, folder / MODEL):
@@ -177,26 +178,22 @@ def test_a_head_that_cannot_be_fetched_fails_the_load_only_if_asked_for(hub, rep
             load(repo, **asked)
 
 
-@pytest.mark.parametrize(
-    ("target", "head", "cause"),
-    [
-        ({}, {"vocabulary": "upper"}, "its token"),
-        ({"kind": "qwen2"}, {}, "no taps"),
-    ],
-)
-def test_a_head_that_does_not_fit_is_left_out(tiny, tmp_path, caplog, target, head, cause):
-    files = {MODEL: tiny(**target).read_bytes(), HEAD: tiny("dflash", **head).read_bytes()}
-    with load(write_files(tmp_path, files)) as llm:
+def test_a_head_that_libllama_cannot_run_is_left_out(tiny, files, tmp_path, caplog):
+    with load(write_files(tmp_path, files | {MODEL: tiny("qwen2").read_bytes()})) as llm:
         assert not heads_of(llm)
         assert llm.generate(text(9), **GREEDY).token_ids
-    assert cause in caplog.text
+    assert "no taps" in caplog.text
 
 
 @pytest.mark.usefixtures("trusted_files")
-def test_a_damaged_head_gives_way_to_the_next(files, tmp_path, caplog):
-    with load(write_files(tmp_path, files | {"mtp-m-Q8_0.gguf": files[HEAD][:-100]})) as llm:
+def test_damaged_and_mismatched_heads_give_way_to_the_next(tiny, files, tmp_path, caplog):
+    files["mtp-m-Q8_0.gguf"] = files[HEAD][:-100]
+    files["dspark-m-Q8_0.gguf"] = tiny("dspark", vocabulary="upper").read_bytes()
+    with load(write_files(tmp_path, files)) as llm:
+        assert heads_of(llm) == ["draft-dflash"]
         assert proposed(llm, "draft-dflash") > 0
     assert "truncated" in caplog.text
+    assert "its token 259" in caplog.text
 
 
 @pytest.mark.usefixtures("trusted_files")

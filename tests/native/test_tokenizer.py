@@ -122,6 +122,11 @@ def test_a_longer_word_is_refused_before_libllama_sees_it(vocabulary_of, unit, o
     native.assert_not_called()
 
 
+def test_short_words_without_spaces_between_them_are_not_refused(vocabulary_of):
+    text = '{"a":1,"b":2}' * (LONGEST_WORD // 12)
+    assert len(tokens(vocabulary_of("byte pairs"), text)) == len(text)
+
+
 @pytest.mark.parametrize("family", ["qwen3", "llama3"])
 def test_combining_accents_get_the_tokens_of_the_tokenizers_library(tmp_path, monkeypatch, family):
     monkeypatch.setenv("PACELINE_CACHE", str(tmp_path / "cache"))

@@ -19,10 +19,17 @@ SAFE_WORD = 2000  # characters, which fit any thread's stack
 # Measured at up to 900 on x86-64, and one match may take a word and the line breaks after it.
 _STACK_BYTES_PER_CHARACTER = 2048
 
-# What a pre-tokenizer may take as one word: whitespace (of which libllama excludes the ASCII
-# separators), anything else, and the line breaks and slashes that GPT-4o's joins to punctuation.
-_KINDS = (r"[^\S\x1c-\x1f]", r"[\S\x1c-\x1f]", r"[\r\n/]")
-_LONG_WORDS = [re.compile(f"(?<!{kind}){kind}{{{SAFE_WORD},}}") for kind in _KINDS]
+# Unicode's whitespace, as in libllama. Python's \s has four more.
+_SPACES = r" \t-\r\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+# Every pre-tokenizer's words are made of runs of these.
+_KINDS = (
+    f"[{_SPACES}]",
+    f"[^{_SPACES}()|.,!?]",  # letters or digits, and for BLOOM most punctuation too
+    f"[^{_SPACES}A-Za-z0-9]",  # punctuation
+    r"[\r\n/]",  # which GPT-4o's joins to the punctuation before it
+)
+# The look-behind keeps the search from starting again within a run.
+_LONG_WORDS = [re.compile(f"{kind}(?<!{kind}{{2}}){kind}{{{SAFE_WORD},}}") for kind in _KINDS]
 _stack_size_lock = threading.Lock()
 
 
