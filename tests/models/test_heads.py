@@ -1,5 +1,6 @@
 """Trained heads that are published beside their targets: which is chosen, and that it drafts."""
 
+import os
 import shutil
 from unittest import mock
 
@@ -126,9 +127,6 @@ def test_a_folder_or_the_file_in_it_brings_the_head(files, tmp_path):
 def test_the_hub_is_asked_once_about_a_model_that_another_tool_cached(hub, repo, caches):
     query = HeadQuery(resolve_model(repo))
     shutil.rmtree(caches / "paceline")
-    hub.status = 503
-    assert resolve_heads(repo, query) == []
-    hub.status = None
     hub.repos[repo].files["README.md"] = b"a newer revision"
     (head,) = resolve_heads(repo, query)
     hub.requests.clear()
@@ -136,6 +134,39 @@ def test_the_hub_is_asked_once_about_a_model_that_another_tool_cached(hub, repo,
     shutil.rmtree(caches / "paceline")
     assert resolve_heads(repo, query, offline=True) == [head]
     assert not hub.requests
+
+
+@pytest.mark.parametrize("tag", ["", ":Q8_0"])
+@pytest.mark.parametrize("cached_by_us", [True, False])
+def test_a_cached_model_waits_for_a_silent_hub_only_briefly_and_once(
+    hub, repo, caches, monkeypatch, tag, cached_by_us
+):
+    monkeypatch.setattr("paceline.models.hub._LISTING_TIMEOUT", 3600)
+    resolve_model(repo)
+    if not cached_by_us:
+        shutil.rmtree(caches / "paceline")
+    hub.requests.clear()
+    hub.hangs_on = "/api/"
+    with mock.patch("paceline.models.hub._QUICK_TIMEOUT", 0.1):
+        for _ in range(2):
+            assert fit(repo + tag).devices
+    assert len(hub.requests) == 1
+
+    hub.hangs_on = None
+    (marker,) = caches.rglob("last-failure")
+    os.utime(marker, (0, 0))
+    fit(repo + tag)
+    assert hub.fetched() == [HEAD]
+
+
+def test_only_a_head_that_was_asked_for_waits_out_a_rate_limit(hub, repo, caplog):
+    resolve_model(repo)
+    with mock.patch("paceline.models.rate_limit.time") as clock:
+        for spec_type, waits in (("auto", 0), ("draft-dflash", 1)):
+            hub.rate_limits = {"/api/": {"Retry-After": "55"}}
+            fit(repo, spec_type=spec_type)
+            assert (clock.sleep.call_count, hub.fetched().count(HEAD)) == (waits, waits)
+    assert "without the model's trained head" in caplog.text
 
 
 @pytest.mark.parametrize(("flags", "expected"), [([], [MODEL, HEAD]), (["--no-head"], [MODEL])])
@@ -173,6 +204,9 @@ def test_a_head_that_cannot_be_fetched_fails_the_load_only_if_asked_for(hub, rep
     with load(repo) as llm:
         assert not heads_of(llm)
     assert f"no file {HEAD}" in caplog.text
+    hub.requests.clear()
+    assert fit(repo).devices
+    assert not hub.requests
     for asked in ({"spec_type": "draft-dflash"}, {"spec_draft_hf": repo}):
         with pytest.raises(ModelNotFoundError, match=HEAD):
             load(repo, **asked)

@@ -273,9 +273,12 @@ def test_what_a_killed_process_left_is_removed_once_it_is_old(hub, repo, caches)
     pull(repo)
     left = [half_written, *caches.rglob("*.incomplete")]
     assert [path.exists() for path in left] == [True] * 3
-    for path in left:
+    another_branch = left[1].with_name(f"{'0' * 64}.incomplete")
+    another_branch.touch()
+    for path in (*left, another_branch):
         os.utime(path, (0, 0))
     pull(repo)
+    assert another_branch.exists()
     assert [path.read_bytes() for path in left if path.exists()] == [gguf(8)[:3000]]
 
 

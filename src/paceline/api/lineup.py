@@ -114,12 +114,14 @@ def _find_draft(options: LoadOptions, target: ModelFiles, wanted: set[str]) -> P
         wanted = wanted - {"draft-mtp"}
     named = [kind for kind in HEAD_KINDS if any(kind in _PUBLISHED_AS.get(n, ()) for n in wanted)]
     if source is None:
-        heads = _heads(options.source, HeadQuery(model, named), options) if named else []
+        query = HeadQuery(model, named, required=True)
+        heads = _heads(options.source, query, options) if named else []
         return heads[0] if heads else None
 
     # As in llama.cpp, a repository that holds both a model and its head stands for the head.
     prefers_head = "draft-simple" not in wanted and not names_one_file(source)
-    query = HeadQuery(model, named or HEAD_KINDS, any_name=bool(named))
+    required = bool(named) or source == options.source
+    query = HeadQuery(model, named or HEAD_KINDS, any_name=bool(named), required=required)
     if prefers_head and (heads := _heads(source, query, options)):
         return heads[0]
     path = resolve_model(source, hf_token=options.hf_token, offline=options.offline, draft=True)

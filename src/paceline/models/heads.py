@@ -19,6 +19,8 @@ class HeadQuery:
     """The quantization to prefer, if not the target's."""
     any_name: bool = False
     """Accept a head whose name suggests another model, since the user asked for it."""
+    required: bool = False
+    """Whether the user asked for a head, so that it is worth waiting for the hub."""
 
 
 def choose_heads(source: Source, query: HeadQuery) -> list[Variant]:

@@ -1,8 +1,9 @@
 """Asking the hub what a repository holds, and fetching its files into the standard cache."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from http import HTTPStatus
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
@@ -21,7 +22,10 @@ from paceline.models.rate_limit import wait_for_reset
 from paceline.models.source import Source, SourceFile
 from paceline.models.storage import locked
 
+_Get = Callable[[str | httpx2.URL], httpx2.Response]
+
 _LISTING_TIMEOUT = 15
+_QUICK_TIMEOUT = 2
 _RATE_LIMIT_RETRIES = 2
 _SHA1_LENGTH, _SHA256_LENGTH = 40, 64
 # Commits and file hashes become names in the cache.
@@ -75,10 +79,15 @@ class Revision(Source):
         )
 
 
-def latest_revision(cache: RepoCache, token: str | None, *, progress: bool) -> Revision:
-    """The head of the main branch. A DownloadError means that the hub could not be asked."""
+def latest_revision(
+    cache: RepoCache, token: str | None, *, progress: bool, quick: bool = False
+) -> Revision:
+    """The head of the main branch. A DownloadError means that the hub could not be asked.
+
+    With `quick`, the timeout is short and a rate limit is not waited out.
+    """
     headers = hub_headers(token)
-    commit, files = _list_files(cache.repo, headers)
+    commit, files = _list_files(cache.repo, partial(_get, headers=headers, quick=quick))
     folder = cache.snapshot_folder(commit)
     revision = Revision(cache.repo, folder, files, commit, cache, headers, progress)
     files = with_contents(files, revision.read_start)
@@ -92,16 +101,16 @@ def hub_headers(token: str | None) -> dict[str, str]:
     return build_hf_headers(token=token, library_name="paceline")
 
 
-def _list_files(repo: str, headers: Mapping[str, str]) -> tuple[str, dict[str, SourceFile]]:
+def _list_files(repo: str, get: _Get) -> tuple[str, dict[str, SourceFile]]:
     """huggingface_hub's own listing has no timeout, so the hub's API is called directly."""
     address, files = f"{hub_endpoint()}/api/models/{repo}", {}
     try:
         validate_repo_id(repo)
-        commit = _get(address, headers).json()["sha"]
+        commit = get(address).json()["sha"]
         if not _HASH.fullmatch(commit):
             raise ValueError("it named no commit")
         # Mirrors leave the sizes and hashes out of the answer above.
-        for entry in _paged(f"{address}/tree/{commit}?recursive=true", headers):
+        for entry in _paged(f"{address}/tree/{commit}?recursive=true", get):
             if entry["type"] == "file" and _stays_inside(entry["path"]):
                 version = (entry.get("lfs") or entry)["oid"]
                 files[entry["path"]] = SourceFile(entry["size"], version)
@@ -118,21 +127,23 @@ def _list_files(repo: str, headers: Mapping[str, str]) -> tuple[str, dict[str, S
     return commit, files
 
 
-def _paged(address: str, headers: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    response = _get(address, headers)
+def _paged(address: str, get: _Get) -> Iterator[dict[str, Any]]:
+    response = get(address)
     yield from response.json()
     while link := response.links.get("next"):
         # A mirror may link to the hub's own next page, so only the link's query is used.
-        response = _get(httpx2.URL(address, query=httpx2.URL(link["url"]).query), headers)
+        response = get(httpx2.URL(address, query=httpx2.URL(link["url"]).query))
         yield from response.json()
 
 
-def _get(address: str | httpx2.URL, headers: Mapping[str, str]) -> httpx2.Response:
+def _get(address: str | httpx2.URL, headers: Mapping[str, str], *, quick: bool) -> httpx2.Response:
+    timeout, retries = (_QUICK_TIMEOUT, 0) if quick else (_LISTING_TIMEOUT, _RATE_LIMIT_RETRIES)
+
     def ask() -> httpx2.Response:
-        return httpx2.get(address, headers=headers, timeout=_LISTING_TIMEOUT, follow_redirects=True)
+        return httpx2.get(address, headers=headers, timeout=timeout, follow_redirects=True)
 
     response = ask()
-    for _ in range(_RATE_LIMIT_RETRIES):
+    for _ in range(retries):
         if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
             wait_for_reset(response)
             response = ask()

@@ -11,16 +11,20 @@ does not show what else its repository offers, so the hub's listing is kept in o
 
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from paceline.errors import ModelError
 from paceline.folders import cache_folder
 from paceline.models.contents import with_local_contents
 from paceline.models.source import Source, SourceFile, scan_files
 from paceline.models.storage import read_record, remove_abandoned, write_atomically
 
 _DEEPEST_SUBFOLDER = 8
+_RETRY_SECONDS = 3600  # after a failure, for requests that a cached model can do without
 
 
 def hub_cache_folder() -> Path:
@@ -54,6 +58,7 @@ class RepoCache:
         self._folder = hub_cache_folder() / name
         self._locks = hub_cache_folder() / ".locks" / name
         self._listings = cache_folder() / "listings" / name
+        self._last_failure = self._listings / "last-failure"
 
     def snapshot_folder(self, commit: str) -> Path:
         return self._folder / "snapshots" / commit
@@ -77,12 +82,33 @@ class RepoCache:
     def remember(self, commit: str, files: Mapping[str, SourceFile]) -> None:
         """Record what the hub lists for a commit of the main branch."""
         write_atomically(self._listings / f"{commit}.json", json.dumps(files))
+        self._last_failure.unlink(missing_ok=True)
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Record for `failed_recently` if a request to the hub fails within the block."""
+        try:
+            yield
+        except ModelError:
+            with suppress(OSError):  # the cache may be read-only
+                self._listings.mkdir(parents=True, exist_ok=True)
+                self._last_failure.touch()
+            raise
+
+    def failed_recently(self) -> bool:
+        marker = self._last_failure
+        return marker.exists() and time.time() - marker.stat().st_mtime < _RETRY_SECONDS
 
     def remove_stale_downloads(self, files: Mapping[str, SourceFile]) -> None:
-        """Delete abandoned downloads of files that have since changed, and so cannot resume."""
-        versions = {file.version for file in files.values()}
+        """Delete abandoned downloads of files that have since changed, and so cannot resume.
+
+        A file that none of our listings names is another tool's, perhaps from another branch.
+        """
+        listings = (snapshot for snapshot in self.snapshots() if snapshot.listed)
+        stale = {file.version for listing in listings for file in listing.files.values()}
+        stale -= {file.version for file in files.values()}
         partials = (self._folder / "blobs").glob("*.incomplete")
-        remove_abandoned(path for path in partials if path.stem not in versions)
+        remove_abandoned(path for path in partials if path.stem in stale)
 
     def advance_main(self, commit: str) -> None:
         if self._main() != [commit] and self.snapshot_folder(commit).is_dir():

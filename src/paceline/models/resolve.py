@@ -2,9 +2,10 @@
 
 import logging
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from paceline.errors import (
     DownloadError,
@@ -25,6 +26,9 @@ from paceline.models.shards import first_of_complete_set
 from paceline.models.source import Source
 from paceline.models.storage import explain_os_errors
 from paceline.models.urls import UrlModel
+
+if TYPE_CHECKING:
+    from paceline.models.hub import Revision
 
 logger = logging.getLogger(__name__)
 
@@ -164,12 +168,14 @@ def _from_hub(cache: RepoCache, request: Request, network: _Network) -> Path:
             return made
         raise not_cached(":".join(filter(None, [cache.repo, request.file or request.tag])))
 
-    from paceline.models.hub import latest_revision
-
+    is_optional = not network.refresh and any(
+        find_ready(snapshot.fetched_part(), request) for snapshot in cache.snapshots()
+    )
     try:
-        revision = latest_revision(cache, network.token, progress=request.progress)
-    except DownloadError:
-        if not network.refresh and (made := _make_from_cache(cache, request)):
+        revision = _ask_hub(cache, network, progress=request.progress, is_optional=is_optional)
+    except ModelError as error:
+        may_use_cache = is_optional or (isinstance(error, DownloadError) and not network.refresh)
+        if may_use_cache and (made := _make_from_cache(cache, request)):
             return made
         raise
     path = obtain(revision, request)
@@ -179,6 +185,22 @@ def _from_hub(cache: RepoCache, request: Request, network: _Network) -> Path:
     if request.head:
         _fetch_best_head(revision, HeadQuery(path))
     return path
+
+
+def _ask_hub(
+    cache: RepoCache, network: _Network, *, progress: bool, is_optional: bool
+) -> "Revision":
+    """The newest revision. A request `is_optional` if what is cached can start without it.
+
+    Such a request gives up quickly, and is not repeated for a while after it has failed.
+    """
+    if is_optional and cache.failed_recently():
+        raise DownloadError(f"The hub failed recently; `paceline pull {cache.repo}` tries again.")
+
+    from paceline.models.hub import latest_revision
+
+    with cache.noting_failure() if is_optional else nullcontext():
+        return latest_revision(cache, network.token, progress=progress, quick=is_optional)
 
 
 def _find_cached(cache: RepoCache, request: Request) -> Path | None:
@@ -220,10 +242,9 @@ def _projector_from_hub(cache: RepoCache, request: Request, network: _Network) -
         if not name and (snapshot.listed or snapshot is home):
             return None
     if not network.offline:
-        from paceline.models.hub import latest_revision
-
+        is_optional = bool(snapshots) and not cache.latest_listing()  # most models have none
         try:
-            revision = latest_revision(cache, network.token, progress=request.progress)
+            revision = _ask_hub(cache, network, progress=request.progress, is_optional=is_optional)
             return obtain_projector(revision, request)
         except ModelError as error:
             if not snapshots:
@@ -244,10 +265,11 @@ def _heads_from_hub(
     if network.offline or (cache.latest_listing() and not _lacks_best_head(cache, query)):
         return held()
 
-    from paceline.models.hub import latest_revision
-
+    is_optional = bool(held()) if query.required else any(cache.snapshots())
     try:
-        _fetch_best_head(latest_revision(cache, network.token, progress=progress), query)
+        revision = _ask_hub(cache, network, progress=progress, is_optional=is_optional)
+        with cache.noting_failure():
+            _fetch_best_head(revision, query)
     except (ModelError, ResourceError):
         if _lacks_best_head(cache, query) and not held():
             raise
