@@ -29,9 +29,11 @@ def find_messages(record: Mapping[str, Any]) -> object:
             return None
     if not isinstance(messages, list):
         return messages
-    if "messages" not in record and record.get("system"):
-        messages = [*_turns("system", record["system"]), *messages]
-    return [_renamed(each) if isinstance(each, dict) else each for each in messages]
+    messages = [_renamed(each) if isinstance(each, dict) else each for each in messages]
+    has_system = any(isinstance(each, dict) and each.get("role") == "system" for each in messages)
+    if record.get("system") and not has_system:
+        return [{"role": "system", "content": record["system"]}, *messages]
+    return messages
 
 
 def find_tools(record: Mapping[str, Any]) -> object:
