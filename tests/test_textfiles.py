@@ -98,6 +98,14 @@ def test_other_bytes_are_refused_with_the_source_and_the_fix(data):
         decode_text(data, "standard input")
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("stray", [b"\xe9", b"\0"])
+def test_the_line_of_a_stray_byte_is_named(mark, stray):
+    data = (mark + "A line of good text.\n" * 2).encode() + b"caf" + stray + b" au lait\n"
+    with pytest.raises(PromptError, match="line 3 of notes"):
+        decode_text(data, "notes")
+
+
 def test_a_file_that_cannot_be_read_raises_the_callers_error(tmp_path):
     with pytest.raises(OptionError, match=f"Cannot read {tmp_path}: Is a directory"):
         read_text(tmp_path, error=OptionError)

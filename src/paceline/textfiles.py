@@ -1,6 +1,5 @@
 """Reading the text files that users give us, whichever editor or shell saved them."""
 
-import io
 from pathlib import Path
 
 from paceline.errors import PacelineError, PromptError
@@ -40,12 +39,18 @@ def decode_text(
     found = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     # chardet names no encoding for text with many control codes, such as a coloured log.
     encoding = found["encoding"] or "utf-8"
-    newline = "" if keep_line_ends else None
-    advice = "it is binary, or not UTF-8, UTF-16 or UTF-32 text; save it as UTF-8"
+
+    def refusal(readable_start: str) -> PacelineError:
+        line = readable_start.count("\n") + 1
+        return error(
+            f"Cannot read line {line} of {source}: it is binary, or not UTF-8, UTF-16 or UTF-32 "
+            "text; save it as UTF-8."
+        )
+
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding, newline=newline).read()
-    except UnicodeError:
-        raise error(f"Cannot read {source}: {advice}.") from None
+        text = data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as cause:
+        raise refusal(cause.object[: cause.start].decode(encoding, "replace")) from None
     if "\0" in text:
-        raise error(f"Cannot read {source}: {advice}.")
-    return text.lstrip("\ufeff")
+        raise refusal(text.partition("\0")[0])
+    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
