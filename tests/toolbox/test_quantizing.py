@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -185,6 +186,29 @@ def test_sigterm_ends_the_quantizer_and_leaves_nothing(smol, out):
     assert process.returncode == 143
     assert not child.is_running()
     assert not list(out.parent.iterdir())
+
+
+def test_the_quantizer_ends_when_its_parent_is_killed():
+    code = f"""
+import functools, time
+from {quantizer.__name__} import _call_in_child
+_call_in_child(functools.partial(time.sleep, 3600), lambda: print(flush=True))
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()  # the child has been sent its task
+        (child,) = psutil.Process(parent.pid).children()
+        parent.kill()
+
+    def has_ended():
+        with suppress(psutil.NoSuchProcess):
+            return child.status() == psutil.STATUS_ZOMBIE  # a container may have no reaper
+        return True
+
+    try:
+        eventually(has_ended)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 def test_bad_requests_are_explained(tiny, matrix, out):
