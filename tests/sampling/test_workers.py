@@ -1,6 +1,7 @@
 """No grammar ends the process, or holds up another request."""
 
 import asyncio
+import itertools
 import json
 import random
 import subprocess
@@ -17,11 +18,14 @@ from paceline.options import RequestOptions
 from paceline.sampling import worker_pool
 from paceline.sampling.grammars import requested_grammar
 from paceline.sampling.worker import GrammarError
+from paceline.sampling.worker_client import WorkerClient
 from support.grammars import END, allowed, byte_matcher, follows
 from support.scripted import outcome, plain, scripted_llm
 
 # llguidance spells out forced text to its end before it gives a mask.
 ENDLESS = "(c{9999}){99999}"
+# After any character, it tries each of 2**40 ways to match nothing.
+SLOW_PATTERN = r"(?s)." + 40 * "(|)" + r"\1(?!)"
 
 
 def matcher_of(**options):
@@ -137,6 +141,61 @@ def test_a_mask_that_takes_too_long_fails_its_request(llm, monkeypatch):
     monkeypatch.setattr(worker_pool, "CALL_SECONDS", 0.2)
     with pytest.raises(DeadEndError, match=r"takes more than 0\.2 s"):
         llm.generate("the", regex=f"[ab]{ENDLESS}")
+
+
+def lazily(trigger, regex="[a-z ]{60}"):
+    triggers = [{"type": "pattern", "value": trigger}]
+    return {"regex": regex, "grammar_lazy": True, "grammar_triggers": triggers}
+
+
+def test_a_slow_trigger_holds_up_only_its_own_request(llm):
+    expected = plain(llm, "the")
+    slow = llm.stream("the", **lazily(SLOW_PATTERN))
+    assert next(iter(slow)).token_ids
+    assert outcome(llm.generate("the")) == outcome(expected)
+    assert llm.metrics.requests_running == 1
+    slow.cancel()
+    assert slow.result().finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("trigger", "error", "message"),
+    [
+        ("(a", OptionError, "Invalid grammar_triggers: missing"),
+        ("((a{999}){999}){999}", OptionError, "Invalid grammar_triggers: it"),
+        (SLOW_PATTERN, DeadEndError, r"grammar_triggers has failed: it takes more than 0\.2 s"),
+    ],
+)
+def test_a_trigger_s_faults_end_its_request(llm, monkeypatch, trigger, error, message):
+    llm.generate("the", **lazily("never"))
+    monkeypatch.setattr(worker_pool, "CALL_SECONDS", 0.2)
+    with pytest.raises(error, match=message):
+        llm.generate("the", **lazily(trigger))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba"])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_slow_calls_and_killed_workers_change_no_token(tiny, monkeypatch, kind, is_lazy):
+    options = lazily("(?s).{12}([a-z])") if is_lazy else {"regex": "[a-z ]{60}"}
+    wait, calls = WorkerClient._wait, itertools.count()
+
+    def troubled(client, worker):
+        number = next(calls)
+        if number % 7 == 3 and not client._is_retry:
+            worker._process.kill()
+            worker._process.wait(20)
+        return number % 5 != 4 and wait(client, worker)
+
+    with scripted_llm(tiny(kind), max_tokens=40, seed=1, top_logprobs=2) as llm:
+        prompt = llm.tokenize("the and of")
+        expected = plain(llm, prompt, **options)
+        assert expected.token_ids != plain(llm, prompt).token_ids
+        llm.script.follow(prompt, expected.token_ids, wrong=range(4, 200, 5))
+        monkeypatch.setattr(WorkerClient, "_wait", troubled)
+        reply = llm.generate(prompt, **options)
+    assert outcome(reply) == outcome(expected)
+    assert reply.stats.draft_accepted_tokens
+    assert next(calls) > 14
 
 
 def test_a_draft_that_leads_into_a_slow_mask_does_not_change_the_reply():

@@ -1,26 +1,19 @@
 """What a reply has to say next: by its grammar, or because its thinking is cut short."""
 
-import codecs
-import time
 from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
-import regex
 from numpy.typing import NDArray
 
-from paceline.errors import DeadEndError, OptionError
 from paceline.native.arrays import Tokens
 from paceline.options.constraints import Trigger
 from paceline.sampling.budget import ThinkingBudget
 from paceline.sampling.lexicon import Lexicon
 from paceline.sampling.matcher import Matcher
+from paceline.sampling.triggers import TriggerSearch
 
 Mask = NDArray[np.bool_]
-
-# A pattern is the user's, and could hold every request up. It has this much at most, which
-# each token tops up.
-_TRIGGER_SECONDS, _TRIGGER_SECONDS_PER_TOKEN = 0.5, 0.005
 
 
 class Constraint:
@@ -39,10 +32,8 @@ class Constraint:
         self._lexicon = lexicon
         self._kept = prompt_length
         self._matcher = matcher
-        self._triggers = [_compile(trigger) for trigger in triggers] if matcher else []
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._untriggered_text = ""
-        self._trigger_seconds = _TRIGGER_SECONDS
+        # None once the grammar holds.
+        self._triggers = TriggerSearch(triggers) if matcher and triggers else None
         self._script: deque[int] = deque()
 
     @property
@@ -51,21 +42,27 @@ class Constraint:
 
     def begin_step(self) -> bool:
         """Whether the request can take part in this step: not while its mask is being computed."""
-        if self._matcher:
-            self._matcher.begin_step()
+        if client := self._triggers or self._matcher:
+            client.begin_step()
         return self.is_ready()
 
     def is_ready(self) -> bool:
         """Whether `mask` would return at once."""
+        if self._triggers and not self._triggers.is_ready():
+            return False
+        self._start_if_triggered()
         return not self._active or self._active.is_ready()
 
     def release(self) -> None:
-        """Give the matcher's worker back. If the request goes on, it takes another."""
-        if self._matcher:
-            self._matcher.release()
+        """Give the worker back. If the request goes on, it takes another."""
+        if client := self._triggers or self._matcher:
+            client.release()
 
     def mask(self) -> Mask | None:
         """The tokens that may come next, or None for all."""
+        if self._triggers:
+            self._triggers.finish()
+            self._start_if_triggered()
         if self.budget and not self._script and (ending := self.budget.take_ending()):
             self._script.extend(self._lexicon.tokenize(ending))
         if self._script:
@@ -84,7 +81,7 @@ class Constraint:
         if not self._triggers:
             self._matcher.consume([token])
         elif not was_thinking:
-            self._watch_for_trigger(self._matcher, token)
+            self._triggers.add(self._lexicon.piece(token))
 
     def allows(self, history: Tokens, token: int) -> bool:
         if self._has_ended(history):
@@ -124,36 +121,8 @@ class Constraint:
         packed = np.frombuffer(bits, np.uint8)
         return np.unpackbits(packed, count=size, bitorder="little").view(np.bool_)
 
-    def _watch_for_trigger(self, matcher: Matcher, token: int) -> None:
-        """The grammar takes over from the start of the trigger, or of its first group."""
-        self._untriggered_text += self._decoder.decode(self._lexicon.piece(token))
-        text = self._untriggered_text
-        earned = self._trigger_seconds + _TRIGGER_SECONDS_PER_TOKEN
-        self._trigger_seconds = min(earned, _TRIGGER_SECONDS)
-        found = [self._search(trigger, text) for trigger in self._triggers]
-        starts = [m.start(1 if m.lastindex and m[1] else 0) for m in found if m]
-        if starts and not self._decoder.getstate()[0]:
-            self._triggers = []
-            matcher.consume(self._lexicon.greedy(text[min(starts) :]))
-
-    def _search(self, trigger: regex.Pattern[str], text: str) -> regex.Match[str] | None:
-        started = time.thread_time()
-        try:
-            return trigger.search(text, timeout=max(self._trigger_seconds, 0.001))
-        except TimeoutError:
-            raise DeadEndError("A pattern in grammar_triggers takes too long.") from None
-        finally:
-            self._trigger_seconds -= time.thread_time() - started
-
-
-def _compile(trigger: Trigger) -> regex.Pattern[str]:
-    if trigger.type in ("token", "word"):
-        return regex.compile(regex.escape(trigger.value))
-    if regex.search(r"\{\d*,?\d{3}", trigger.value) or trigger.value.count("{") > 3:
-        # Compiling spells counted repetitions out, and no timeout covers that.
-        raise OptionError("Invalid grammar_triggers: a pattern repeats too much.")
-    try:
-        is_whole = trigger.type == "pattern_full"
-        return regex.compile(rf"\A(?:{trigger.value})\Z" if is_whole else trigger.value)
-    except (regex.error, RecursionError, ValueError) as error:
-        raise OptionError(f"Invalid grammar_triggers: {error}.") from None
+    def _start_if_triggered(self) -> None:
+        if self._matcher and self._triggers and self._triggers.found is not None:
+            self._matcher.consume(self._lexicon.greedy(self._triggers.found))
+            self._triggers.release()
+            self._triggers = None

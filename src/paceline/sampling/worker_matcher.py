@@ -1,8 +1,9 @@
-"""llguidance's tokenizer and matcher. All of this runs in a worker, for `matcher.py`."""
+"""The calls that `matcher.py` and `triggers.py` make. All of this runs in a worker."""
 
 import re
 from collections.abc import Sequence
 
+import regex
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from paceline.sampling.worker import GrammarError, ask
@@ -42,6 +43,13 @@ def next_mask(grammar: str | None, tokens: list[int], draft: list[int]) -> bytes
     if matcher.is_error() and not draft:
         raise GrammarError(fault_of(matcher))
     return None if matcher.is_error() else mask
+
+
+def find_trigger(patterns: list[str], text: str) -> int | None:
+    """Where the earliest match starts, or its first group if that has matched some text."""
+    matches = filter(None, (regex.search(pattern, text) for pattern in patterns))
+    starts = [match.start(1 if match.lastindex and match[1] else 0) for match in matches]
+    return min(starts, default=None)
 
 
 def fault_of(matcher: LLMatcher) -> str:

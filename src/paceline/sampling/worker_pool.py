@@ -47,10 +47,12 @@ class Worker:
         self._poller.register(end, select.POLLIN)
         self._started = 0.0
         self._outcome: Message | None = ("result", None, 0.0)
+        self.has_crashed = False
+        """Whether its process has ended, other than at the time limit."""
         self.answer: Callable[[Any], Any] | None = None
-        """Answers the questions that calls ask."""
+        """Replies to a call's `worker.ask`."""
         self.holder: object = None
-        """Stands for whoever left state in it."""
+        """Identifies the caller whose state it still has, such as a compiled grammar."""
 
     def finish(self) -> Any:
         """Wait for the call's result, unless this thread's work is cancelled."""
@@ -73,6 +75,8 @@ class Worker:
                 else:
                     self._outcome = message
         except (EOFError, OSError):
+            # The limit's timer counts in ticks, and may be a little early.
+            self.has_crashed = time.monotonic() - self._started < 0.9 * CALL_SECONDS
             self._outcome = ("error", self._cause_of_death(), 0.0)
         return self._outcome is not None
 
@@ -132,9 +136,9 @@ class Worker:
         return times.user + times.system
 
     def _cause_of_death(self) -> str:
-        if time.monotonic() - self._started >= 0.9 * CALL_SECONDS:  # the timer counts in ticks
-            return f"it takes more than {CALL_SECONDS:g} s of processor time"
-        return f"it is nested too deeply, or needs more than {MEMORY_GIB} GiB of memory"
+        if self.has_crashed:
+            return f"it is nested too deeply, or needs more than {MEMORY_GIB} GiB of memory"
+        return f"it takes more than {CALL_SECONDS:g} s of processor time"
 
 
 class WorkerPool:
@@ -161,27 +165,31 @@ class WorkerPool:
         """Run a function in a worker. Only a few long calls run at once, which bounds their memory
         and leaves processors for the rest. A short call never waits for them."""
 
-        def started() -> Worker:
-            cleanup.callback(self.give_back, taken := self.take(), holder)
+        def start() -> Worker:
+            taken = self.take()
+            cleanup.callback(self.give_back, taken, holder)
             taken.answer = answer
             taken.start(function, *arguments)
             return taken
 
         with contextlib.ExitStack() as cleanup:
-            taken = started()
+            taken = start()
             if not taken.wait(_LONG_CALL_SECONDS):
-                if has_to_wait := not _long_calls.acquire(blocking=False):
-                    taken.kill()
+                has_turn = _long_calls.acquire(blocking=False)
+                if not has_turn:
+                    taken.kill()  # which frees its memory, until it starts again in its turn
                     while not _long_calls.acquire(timeout=0.02):
                         raise_if_cancelled()
                 cleanup.callback(_long_calls.release)
-                taken = started() if has_to_wait else taken
+                if not has_turn:
+                    taken = start()
             result: Result = taken.finish()
             return result
 
     def take(self, holder: object = None) -> Worker:
-        """An idle worker, or else a new one. It is the holder's own if that is still here."""
+        """The holder's own worker, or else any idle one, or else a new one."""
         with self._lock:
+            # Those that have another's state are the last to be taken.
             self._idle.sort(key=lambda each: (each.holder is holder, each.holder is None))
             while self._idle:
                 if (taken := self._idle.pop()).is_idle:
@@ -189,7 +197,7 @@ class WorkerPool:
         return self.fork()
 
     def give_back(self, taken: Worker, holder: object = None) -> None:
-        """A worker that is still in a call is ended."""
+        """Keep a worker for reuse, or end it if it is still in a call or has grown too large."""
         taken.holder, taken.answer = holder, None
         if not taken.is_reusable:
             taken.kill()
