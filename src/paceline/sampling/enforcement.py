@@ -5,18 +5,13 @@ This runs in a worker. The result has no annotations, and its references all hav
 """
 
 import json
-import math
-import re
-import sys
-from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
 from paceline.sampling.json_schema import (
     FROM_NAMES,
-    JSON_TYPES,
     NAMED_SCHEMAS,
     SCHEMAS,
     child_path,
@@ -24,33 +19,24 @@ from paceline.sampling.json_schema import (
     json_rule,
     written_as,
 )
+from paceline.sampling.keywords import (
+    BOUNDS,
+    STRUCTURE,
+    SUPPORTED,
+    UNSUPPORTED,
+    Part,
+    are_types,
+    exact_bound,
+    has_large_integer,
+    keys_may_repeat,
+    name_pattern,
+    restrictions,
+    without_lookarounds,
+)
 from paceline.sampling.one_of import make_exclusive
 from paceline.sampling.references import References
 from paceline.sampling.worker import GrammarError
 from paceline.sampling.worker_matcher import LIMITS, fault_of
-
-Part: TypeAlias = dict[str, Any]
-
-_STRUCTURE = {*SCHEMAS, "properties", "required", "type", "enum", "const", "$ref"}
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_SUPPORTED = {
-    *(*_STRUCTURE, *_BOUNDS, "multipleOf", "minLength", "maxLength", "pattern", "format"),
-    *("minItems", "maxItems", "patternProperties", "minProperties", "maxProperties"),
-}
-# A keyword that is in neither set restricts nothing.
-_UNSUPPORTED = {
-    *("not", "then", "else", "uniqueItems", "contains", "propertyNames", "dependencies"),
-    *("dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
-    *("$dynamicRef", "$recursiveRef"),
-}
-# Those that JSON Schema defines. Any other format, such as pydantic's "path", only annotates.
-_FORMATS = (
-    *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname"),
-    *("ipv4", "ipv6", "uri", "uri-reference", "iri", "iri-reference", "uuid", "uri-template"),
-    *("json-pointer", "relative-json-pointer", "regex"),
-)
-_EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
-_REGEX_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
 class Reduced(NamedTuple):
@@ -69,6 +55,8 @@ def reduce_tool_schema(source: str) -> Reduced:
 
 
 class _Reducer:
+    """Copies a schema part by part, and then drops keywords until llguidance compiles it."""
+
     def __init__(self, root: Part, *, is_tolerant: bool) -> None:
         self._is_tolerant = is_tolerant
         self._references = References(root)
@@ -88,14 +76,15 @@ class _Reducer:
         for part, path in self._parts:
             if "oneOf" in part and not make_exclusive(part, self._definitions):
                 self._note("oneOf", path, "a value may fit several alternatives")
-        for simplify in (self._drop_rejected_keywords, self._keep_structure, None):
-            if not (fault := _fault(self._trial())):
-                return Reduced(json.dumps(self._schema()), tuple(self._notes))
-            if not simplify or self._is_to_be_refused(fault):
-                break
-            for part, path in self._parts:
-                simplify(part, path)
-        raise GrammarError(fault)
+        fault = _fault(self._trial())
+        for simplify in (self._drop_rejected_keywords, self._keep_structure):
+            if fault and not self._is_to_be_refused(fault):
+                for part, path in self._parts:
+                    simplify(part, path)
+                fault = _fault(self._trial())
+        if fault:
+            raise GrammarError(fault)
+        return Reduced(json.dumps(self._schema()), tuple(self._notes))
 
     def _schema(self) -> Part:
         root = self._root if isinstance(self._root, dict) else {"allOf": [self._root]}
@@ -121,7 +110,7 @@ class _Reducer:
         self._note(keyword, path, f"it {detail}")
 
     def _is_to_be_refused(self, fault: str) -> bool:
-        return not self._is_tolerant and "nsatisfiable" in fault
+        return not self._is_tolerant and "unsatisfiable" in fault.lower()
 
     def _part(self, given: Any, path: str) -> Any:
         if isinstance(given, bool):
@@ -132,23 +121,21 @@ class _Reducer:
         if given.get("not") in ({}, True):
             return False
         part: Part = {}
-        for keyword, value in _restrictions(given):
-            if keyword in _UNSUPPORTED:
+        for keyword, value in restrictions(given):
+            if keyword in UNSUPPORTED:
                 if keyword != "propertyNames":
                     self._note(keyword, path)
             elif not has_right_shape(keyword, value):
                 self._note(keyword, path, "it is malformed")
-            elif keyword == "type" and not _are_types(value):
+            elif keyword == "type" and not are_types(value):
                 self._mistake(keyword, path, "is not a type of JSON")
             elif keyword == "$ref":
                 part |= self._reference(given, path)
             else:
                 part[keyword] = self._value(keyword, value, path)
-        if "propertyNames" in given and not self._restrict_names(
-            part, given["propertyNames"], path
-        ):
+        if not self._restrict_names(part, given.get("propertyNames", True), path):
             self._note("propertyNames", path)
-        if _keys_may_repeat(part):
+        if keys_may_repeat(part):
             self._note("minProperties", path, "a key may be repeated")
         self._parts.append((part, path))
         return part
@@ -161,10 +148,10 @@ class _Reducer:
             return [self._part(each, child_path(inner, i)) for i, each in enumerate(value)]
         if keyword in SCHEMAS:
             return self._part(value, inner)
-        if keyword in ("const", "enum") and _has_large_integer(value):
+        if keyword in ("const", "enum") and has_large_integer(value):
             self._note(keyword, path, "an integer of over 53 bits may be rounded")
-        if keyword in _BOUNDS and _has_large_integer(value) and isinstance(value, int):
-            return _exact_bound(value, _BOUNDS[keyword])
+        if keyword in BOUNDS and has_large_integer(value) and isinstance(value, int):
+            return exact_bound(value, BOUNDS[keyword])
         return value
 
     def _reference(self, given: Part, path: str) -> Part:
@@ -190,11 +177,11 @@ class _Reducer:
         """Say the same by `properties` or `patternProperties`, or return False."""
         if isinstance(names, dict) and isinstance(names.get("$ref"), str):
             found = self._references.target(names)
-            is_alone = len(dict(_restrictions(names))) == 1
+            is_alone = len(dict(restrictions(names))) == 1
             names = found[0] if found and is_alone else None
         if not isinstance(names, dict):
             return names is True
-        wanted = {k: v for k, v in _restrictions(names) if (k, v) != ("type", "string")}
+        wanted = {k: v for k, v in restrictions(names) if (k, v) != ("type", "string")}
         if not wanted or part.get("properties") or "patternProperties" in part:
             return not wanted
         values, required = part.get("additionalProperties", {}), part.get("required", [])
@@ -205,7 +192,7 @@ class _Reducer:
                 part["properties"] = {key: values for key in keys if isinstance(key, str)}
             case {"const": str(key), **others} if not others:
                 part["properties"] = {key: values}
-            case _ if not required and (pattern := _name_pattern(wanted)):
+            case _ if not required and (pattern := name_pattern(wanted)):
                 part |= {"patternProperties": {pattern: values}, FROM_NAMES: True}
             case _:
                 return False
@@ -222,20 +209,22 @@ class _Reducer:
         if not is_rejected(part):
             return
         kept: Part = {}
-        for keyword in sorted(part, key=lambda each: each not in _STRUCTURE):
+        for keyword in sorted(part, key=lambda each: each not in STRUCTURE):
             value = part[keyword]
             if not is_rejected(kept | {keyword: value}):
                 kept[keyword] = value
-            elif keyword == "pattern" and not is_rejected(kept | {keyword: _no_lookarounds(value)}):
-                kept[keyword] = part[keyword] = _no_lookarounds(value)
+            elif keyword == "pattern" and not is_rejected(
+                kept | {keyword: without_lookarounds(value)}
+            ):
+                kept[keyword] = part[keyword] = without_lookarounds(value)
                 self._note(keyword, path, "its lookarounds")
             else:
                 self._drop(part, keyword, path)
 
     def _keep_structure(self, part: Part, path: str) -> None:
         """For what is rejected only in combination with other parts."""
-        keywords = [each for each in part if each in _SUPPORTED]
-        kept = {"$ref"} if "$ref" in part else _STRUCTURE - {"allOf"}
+        keywords = [each for each in part if each in SUPPORTED]
+        kept = {"$ref"} if "$ref" in part else STRUCTURE - {"allOf"}
         if len(keywords) > 1:
             kept = kept - {"anyOf", "oneOf"}
         for keyword in keywords:
@@ -249,83 +238,6 @@ class _Reducer:
                 next(iter(value.values())) if FROM_NAMES in part else True
             )
         self._note(written_as(part, keyword), path)
-
-
-def _restrictions(given: Part) -> Iterator[tuple[str, Any]]:
-    """The keywords that can rule out a value, as the latest draft of JSON Schema spells them."""
-    is_tuple = isinstance(given.get("items"), list)
-    renamed = {"items": "prefixItems", "additionalItems": "items"} if is_tuple else {}
-    for written, value in given.items():
-        keyword = renamed.get(written, written)
-        if keyword in _SUPPORTED | _UNSUPPORTED and not _is_idle(keyword, value, given):
-            yield keyword, value
-
-
-def _is_idle(keyword: str, value: Any, given: Part) -> bool:
-    """Whether a keyword that could restrict a value does not, with this setting."""
-    if value is None:
-        return keyword != "const"
-    if keyword in _BOUNDS and isinstance(value, float):
-        return value * _BOUNDS[keyword] >= sys.float_info.max
-    match keyword:
-        case "format":
-            return value not in _FORMATS
-        case "uniqueItems":
-            return not value or given.get("maxItems") in (0, 1)
-        case "not":
-            return value is False
-        case "then" | "else" if "if" not in given:
-            return True
-        case "unevaluatedProperties" if "additionalProperties" in given:
-            return True
-        case "unevaluatedItems" if isinstance(given.get("items"), dict | bool):
-            return True
-    return keyword in _UNSUPPORTED - {"contains"} and value in ({}, True)
-
-
-def _are_types(value: str | list[str]) -> bool:
-    return bool(value) and JSON_TYPES.issuperset([value] if isinstance(value, str) else value)
-
-
-def _keys_may_repeat(part: Part) -> bool:
-    """Whether `minProperties` counts keys that the model makes up, and may make up twice."""
-    least = part.get("minProperties")
-    has_free_keys = part.get("additionalProperties") is not False or "patternProperties" in part
-    return has_free_keys and isinstance(least, int) and least > len(part.get("required", ())) + 1
-
-
-def _name_pattern(wanted: Part) -> str | None:
-    match wanted:
-        case {"pattern": str(pattern), **others} if not others:
-            return pattern
-        case _ if wanted.keys() <= {"minLength", "maxLength"}:
-            return rf"^[\s\S]{{{wanted.get('minLength', 0)},{wanted.get('maxLength', '')}}}$"
-    return None
-
-
-def _has_large_integer(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_large_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > _EXACT_INTEGERS
-
-
-def _exact_bound(bound: int, outward: int) -> int:
-    """A bound just inside this one that is both a double and a 64-bit integer, such as int64's."""
-    if abs(bound) > 2**64:
-        return bound
-    return int(math.nextafter(max(-(2**63), min(bound, 2**63)), -outward * math.inf))
-
-
-def _no_lookarounds(pattern: Any) -> Any:
-    """A pattern that matches all that this one does, and more."""
-    kept, depth = [], 0
-    for token in _REGEX_TOKEN.findall(pattern) if isinstance(pattern, str) else ():
-        if depth or token.startswith("(?"):
-            depth += token.startswith("(") - (token == ")")
-            kept.append("" if depth else "(?:)")
-        elif token not in (r"\b", r"\B"):
-            kept.append(token)
-    return "".join(kept) if isinstance(pattern, str) else pattern
 
 
 def _without_subschemas(part: Part) -> Part:
