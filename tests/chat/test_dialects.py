@@ -23,6 +23,7 @@ from support.templates import (
     turn,
 )
 
+MINISTRAL = "mistralai-Ministral-3-14B-Reasoning-2512"
 NATIVE = {
     "Qwen-Qwen2.5-7B-Instruct": "Hermes",
     QWEN: "tagged Qwen",
@@ -244,7 +245,7 @@ def test_a_call_that_is_cut_short_is_never_text(chat, name):
         "google-gemma-4-31B-it",
         "deepseek-ai-DeepSeek-V3.2",
         "deepseek-ai-DeepSeek-V4",
-        "mistralai-Ministral-3-14B-Reasoning-2512",
+        MINISTRAL,
         "inclusionai-ling-3.0-flash",
         "Kimi-K2-Thinking",
     ],
@@ -366,8 +367,40 @@ def test_an_effort_that_is_on_no_scale_is_refused_by_the_template(chat):
         turn(chat("IFM-K2-Horizon"), [QUESTION], reasoning_effort="heroic")
 
 
-@pytest.mark.parametrize("name", [GPT_OSS, "LFM2.5-8B-A1B", "upstage-Solar-Open-100B", QWEN])
-def test_the_reasoning_before_a_call_goes_where_the_template_reads_it(chat, name):
+@pytest.mark.parametrize("tag", ["think_fast", "think_faster"])
+@pytest.mark.parametrize("is_closed_by_its_tag", [True, False])
+def test_ifm_s_thinking_at_a_lower_effort_is_reasoning(chat, tag, is_closed_by_its_tag):
+    effort = "medium" if tag == "think_fast" else "low"
+    reply = turn(chat("IFM-K2-Horizon"), [QUESTION], reasoning_effort=effort, json_schema=ANSWER)
+    thought = f"Hm.</ifm|{tag if is_closed_by_its_tag else 'think'}>"
+    assert allows(reply.grammar, thought + '{"name": 1}')
+    assert parsed(reply, thought + '{"name": 1}') == ("Hm.", '{"name": 1}', [])
+    assert reply.budget.is_thinking
+    reply.budget.add(thought.encode())
+    assert not reply.budget.is_thinking
+
+
+@pytest.mark.parametrize(
+    "name", [GPT_OSS, "LFM2.5-8B-A1B", "upstage-Solar-Open-100B", QWEN, MINISTRAL]
+)
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking"])
+@pytest.mark.parametrize("text", ["", "On it."])
+def test_the_reasoning_before_a_call_goes_where_the_template_reads_it(chat, name, key, text):
     call, result = exchange(("lamp", {"on": True}))
-    messages = [QUESTION, call | {"reasoning_content": "THOUGHT"}, result]
-    assert "THOUGHT" in turn(chat(name), messages, tools=[LAMP]).text
+    messages = [QUESTION, call | {key: "THOUGHT", "content": text}, result]
+    assert turn(chat(name), messages, tools=[LAMP]).text.count("THOUGHT") == 1
+
+
+def test_ministral_gets_its_clients_thinking_parts_back(chat):
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]
+    messages = [QUESTION, {"role": "assistant", "content": parts}, QUESTION]
+    assert "[/INST][THINK]Hm.[/THINK]Yes.</s>" in turn(chat(MINISTRAL), messages).text
+
+
+@pytest.mark.parametrize("name", [GPT_OSS, "LFM2.5-8B-A1B"])
+@pytest.mark.parametrize("value", [None, [{"id": 1}]])
+def test_reasoning_that_is_not_text_is_left_out(chat, name, value):
+    answer = {"role": "assistant", "content": "Yes."}
+    untidy = answer | {"thinking": value, "reasoning": value, "reasoning_content": None}
+    texts = [turn(chat(name), [QUESTION, each, QUESTION]).text for each in (answer, untidy)]
+    assert texts[0] == texts[1]

@@ -132,6 +132,23 @@ def test_a_system_message_is_kept_after_a_result(chat):
     assert "RULE\n\nQUESTION" in turn(chat("mistralai-Mistral-Nemo-Instruct-2407"), messages).text
 
 
+@pytest.mark.parametrize("name", ["Kimi-K2-Instruct", "Kimi-K2-Thinking"])
+def test_a_template_that_keeps_a_queue_writes_its_own_results(chat, name):
+    messages = [QUESTION, *exchange(("lamp", {"on": True}), ("weather", {"city": "Oslo"}))]
+    text = turn(chat(name), messages, tools=TOOLS).text
+    assert re.findall(r"## Return of (\S+)\s+OUTCOME", text) == [
+        "functions.lamp:0",
+        "functions.weather:1",
+    ]
+
+
+def test_a_template_changes_only_its_own_copy_of_a_list(chat):
+    source = (
+        "{% set own = namespace(all=messages) %}{{ own.all.pop().content }}{{ messages | length }}"
+    )
+    assert chat(source).template.render([QUESTION]) == "QUESTION1"
+
+
 def test_an_order_that_a_template_takes_is_kept(chat):
     greeting = {"role": "assistant", "content": "Hello."}
     messages = [RULE, greeting, QUESTION, QUESTION, greeting, greeting, QUESTION]

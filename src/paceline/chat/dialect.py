@@ -48,6 +48,10 @@ class Dialect:
     """Where it looks for an assistant's reasoning."""
     needs_reasoning: bool
     """Whether it refuses an assistant's message without that key."""
+    has_inline_reasoning: bool
+    """Whether it reads reasoning only from a part of the content, as Ministral's does."""
+    refuses_text_with_reasoning: bool
+    """Whether a message with calls may have only one of the two, as in Harmony."""
 
     calls: CallFormat | None
     """The format that its model was trained on. None if there is none, or none that we read."""
@@ -108,11 +112,18 @@ class Dialect:
         unpaired = [(call, _FOLLOW_UP), (call, _ANSWER), (result,), (_ANSWER, result)]
         two_calls = probe.render(_QUESTION, *probe.exchange("call00001", "call00002"))
         empty = [{"role": role, "content": ""} for role in ("user", "assistant")]
+        thinking = next((way for sign, way in THINKING.items() if sign in signs), None)
+        reasoning_key = probe.reasoning_key()
+        talkative_call = {**call, **_ANSWER, **dict.fromkeys(_REASONING_KEYS, "probe-thought")}
         return cls(
-            thinking=next((way for sign, way in THINKING.items() if sign in signs), None),
+            thinking=thinking,
             efforts=known_efforts(template),
-            reasoning_key=probe.reasoning_key(),
+            reasoning_key=reasoning_key or _REASONING_KEYS[0],
             needs_reasoning=probe.needs_reasoning,
+            has_inline_reasoning=not reasoning_key and probe.writes_thinking_part(thinking),
+            refuses_text_with_reasoning=(
+                writes_calls and not probe.render(_QUESTION, talkative_call, result)
+            ),
             calls=calls,
             lists_tools=lists_tools,
             writes_calls=writes_calls,
@@ -155,6 +166,7 @@ class _Probe:
         function = {"name": "probe_tool", "description": "probe-purpose", "parameters": parameters}
         self.tools = [{"type": "function", "function": function}]
         self.has_text_arguments = self.needs_reasoning = False
+        # If it refuses a plain answer, it may want a key for the reasoning, as IFM's does.
         self.needs_reasoning = not self.render(_QUESTION, _ANSWER)
 
     def render(self, *messages: Message, add_generation_prompt: bool = False) -> str:
@@ -186,19 +198,27 @@ class _Probe:
             *({**result, "tool_call_id": each} for each in ids),
         ]
 
-    def reasoning_key(self) -> str:
+    def reasoning_key(self) -> str | None:
         call, result = self.exchange("call00001")
         for key in _REASONING_KEYS:
             if "probe-thought" in self.render(_QUESTION, {**call, key: "probe-thought"}, result):
                 return key
-        return _REASONING_KEYS[0]
+        return None
+
+    def writes_thinking_part(self, thinking: Thinking | None) -> bool:
+        if not thinking or self._template.is_builtin:  # libllama's templates take only text
+            return False
+        parts = [{"type": "thinking", "thinking": "probe-thought"}]
+        text = self.render(_QUESTION, {**_ANSWER, "content": parts})
+        return f"{thinking.opening}probe-thought{thinking.closing}" in text
 
 
 def _call_format(probe: _Probe, signs: str, lists_tools: bool) -> tuple[CallFormat | None, bool]:
     """The format of the template's calls, and whether it writes any, in whatever format."""
     signed = [each for each in CALL_FORMATS if each.sign and _occurs(each.sign, signs)]
     writes_calls = False
-    for probe.has_text_arguments in (False, True):
+    for has_text_arguments in (False, True):
+        probe.has_text_arguments = has_text_arguments
         text = probe.render(_QUESTION, *probe.exchange("call00001"))
         writes_calls |= "probe value" in text
         for calls in (*signed, *CALL_FORMATS):

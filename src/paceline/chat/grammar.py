@@ -41,7 +41,7 @@ def reply_grammar(
         opening = "" if expected.is_thinking else escape(thinking.opening)
         if opening and (expected.calls or thinking.has_channels):
             opening = SPACE + opening
-        thought = rules.shortest(opening + ANY + escape(thinking.closing))
+        thought = rules.shortest(opening + ANY + thinking.closing_pattern)
         start = f"{thought} {body(is_first=False)}"
         if is_free:
             start += f" | {rules.lexeme(opening + ANY)}"

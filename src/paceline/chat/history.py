@@ -50,8 +50,8 @@ def fitted(
     ]
     turns = _in_order(_with_system(turns, instructions), dialect)
     if dialect.needs_content:
-        closed = slice(-1 if is_continued else None)
-        turns[closed] = map(_with_content, turns[closed])
+        closed = len(turns) - 1 if is_continued else len(turns)
+        turns[:closed] = map(_with_content, turns[:closed])
     return [_in_dialect(turn, dialect) for turn in turns]
 
 
@@ -65,13 +65,15 @@ def _with_joined_replies(turns: Sequence[Message]) -> list[Message]:
         run = list(group)
         if role != "assistant":
             joined += run
-        elif (
-            run[-1] is turns[-1] and _is_plain_reply(run[-1]) and not all(map(_is_plain_reply, run))
-        ):
+        elif run[-1] is turns[-1] and _is_plain_reply(run[-1]) and _has_calls(run):
             joined += [_joined(run[:-1]), run[-1]]
         else:
             joined.append(_joined(run))
     return joined
+
+
+def _has_calls(turns: Sequence[Message]) -> bool:
+    return any("tool_calls" in turn for turn in turns)
 
 
 def _exchanges(turns: Sequence[Message]) -> list[list[Message]]:
@@ -202,9 +204,12 @@ def _in_dialect(message: Message, dialect: Dialect) -> Message:
     elif calls:
         turn["content"] = "\n".join(filter(None, [turn["content"], _as_text(calls, dialect)]))
     reasoning = turn.get("reasoning_content") or ""
-    # Harmony's template refuses reasoning beside other text.
-    is_refused = dialect.thinking and dialect.thinking.has_channels and calls and turn["content"]
-    if (reasoning and not is_refused) or dialect.needs_reasoning:
+    if reasoning and dialect.has_inline_reasoning and (thinking := dialect.thinking):
+        turn["content"] = thinking.opening + reasoning + thinking.closing + turn["content"]
+    elif reasoning and calls and turn["content"] and dialect.refuses_text_with_reasoning:
+        # It would write either of them as a thought.
+        turn |= {dialect.reasoning_key: f"{reasoning}\n\n{turn['content']}", "content": ""}
+    elif reasoning or dialect.needs_reasoning:
         turn[dialect.reasoning_key] = reasoning
     return turn
 

@@ -70,6 +70,9 @@ def _checked(
     if not isinstance(reasoning := message.get("reasoning_content") or "", str):
         raise PromptError(f"{where}.reasoning_content must be a string.")
     others = [message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)]
+    for key in ("reasoning_content", *_REASONING_KEYS):
+        if not isinstance(checked.get(key, ""), str):  # a template would print it, or fail
+            del checked[key]
     if reasoning := reasoning or reasoning_of(parts) or next(filter(None, others), ""):
         checked["reasoning_content"] = reasoning
     calls, older_call = checked.pop("tool_calls", None), checked.pop("function_call", None)
@@ -138,7 +141,7 @@ def _link_results(messages: Sequence[dict[str, Any]]) -> None:
     waiting: OrderedDict[str, None] = OrderedDict()
     before = None
     for index, message in enumerate(messages):
-        if message["role"] == "assistant" != before:
+        if message["role"] == "assistant" and before != "assistant":
             waiting.clear()
         before = message["role"]
         for number, call in enumerate(message.get("tool_calls", ())):

@@ -76,7 +76,7 @@ class ReplyParser(Scanner):
         rules = []
         if thinking := self._expected.thinking:
             rules.append(self._opening(SPACE + escape(thinking.opening), thinking))
-            rules.append(Rule(SPACE + escape(thinking.closing), self._end_thinking))
+            rules.append(Rule(SPACE + thinking.closing_pattern, self._end_thinking))
         if (calls := self._expected.calls) and calls.prompted:
             rules += [self._head("", each) for each in calls.first_spellings]
             noise = [loosely(marker.removeprefix(calls.prompted)) for marker in calls.noise]
@@ -109,7 +109,7 @@ class ReplyParser(Scanner):
         self._drops_space = True
         self._keep_thinking(opening)
         calls = [self._head(each.trigger, each) for each in self._expected.interruptions]
-        self._expect([Rule(escape(thinking.closing), self._end_thinking), *calls], self._reason)
+        self._expect([Rule(thinking.closing_pattern, self._end_thinking), *calls], self._reason)
 
     def _reason(self, character: str) -> None:
         self._keep_thinking(character)

@@ -14,6 +14,7 @@ from jinja2 import Template, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from paceline.cancellation import raise_if_cancelled
 from paceline.errors import PromptError
@@ -32,7 +33,9 @@ def compile_template(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=_format_now, namespace=_namespace
+    )
     return environment.from_string(source)
 
 
@@ -51,6 +54,15 @@ def _count_lookup() -> None:
         )
 
 
+class _OwnList(list[Any]):
+    """A list that belongs to the template. Kimi K2's keep a queue of call ids in one."""
+
+
+def _namespace(*initial: Any, **values: Any) -> Namespace:
+    copies = {key: _OwnList(value) for key, value in values.items() if isinstance(value, list)}
+    return Namespace(*initial, **values | copies)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Measures a template's work by its lookups, which any loop over the messages makes."""
 
@@ -61,6 +73,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         _count_lookup()
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own or super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(Extension):

@@ -68,7 +68,7 @@ class ChatTemplate:
     ) -> None:
         self.source = source if source and source != "chatml" else CHATML
         self.is_missing = not source
-        self._is_builtin = not jinja or self.source in builtin_names()
+        self.is_builtin = not jinja or self.source in builtin_names()
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
 
     def for_family(self, control_tokens: Iterable[str]) -> "ChatTemplate":
@@ -107,7 +107,7 @@ class ChatTemplate:
     def _fill(
         self, conversation: list[Message], add_generation_prompt: bool, variables: dict[str, Any]
     ) -> str:
-        if self._is_builtin:
+        if self.is_builtin:
             turns = [(message["role"], message["content"]) for message in conversation]
             texts = (
                 apply_builtin(t, turns, add_generation_prompt) for t in (self.source, "chatml")
@@ -129,7 +129,7 @@ class ChatTemplate:
                 return False
             return all(message["content"] in text for message in messages)
 
-        if self._is_builtin or shows(["user"], set()) or not shows(["user"], {"user"}):
+        if self.is_builtin or shows(["user"], set()) or not shows(["user"], {"user"}):
             return frozenset()
         everyone = {"user", *_PROBES}
         plain = {role for role, roles in _PROBES.items() if shows(roles, everyone - {role})}

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from paceline.chat.scanner import escape
+
 
 class Thinking(NamedTuple):
-    """`opening` and `closing` are exact texts. The rest is in the notation of `scanner.loosely`."""
+    """The markers around a thought. `answer`, `noise` and `later_openings` are in the notation of
+    `scanner.loosely`, and the others are exact texts."""
 
     opening: str
     closing: str
@@ -14,14 +17,34 @@ class Thinking(NamedTuple):
     """Other markers that are no part of the answer. One that begins another must come after it."""
     later_openings: tuple[str, ...] = ()
     """What opens a thought anywhere in a reply, and not only at its start."""
+    low_effort_tags: tuple[str, ...] = ()
+    """The names of tags that a prompt opens instead, at lower levels of reasoning effort."""
+    other_closings: tuple[str, ...] = ()
+    """What its models sometimes write in place of `closing`."""
 
     @property
     def has_channels(self) -> bool:
         return bool(self.answer)
 
     @property
+    def closings(self) -> tuple[str, ...]:
+        return (self.closing, *self.other_closings)
+
+    @property
+    def closing_pattern(self) -> str:
+        return f"(?:{'|'.join(map(escape, self.closings))})"
+
+    @property
     def markers(self) -> tuple[str, ...]:
-        return (self.opening, self.closing, self.answer, *self.noise, *self.later_openings)
+        tags = (f"<{tag}></{tag}>" for tag in self.low_effort_tags)
+        return (self.opening, self.closing, self.answer, *self.noise, *self.later_openings, *tags)
+
+    def after(self, prompt: str) -> "Thinking":
+        """The markers of the reply to this prompt, which may have opened a tag for low effort."""
+        for tag in self.low_effort_tags:
+            if prompt.rstrip().endswith(f"<{tag}>"):
+                return Thinking(f"<{tag}>", f"</{tag}>", other_closings=self.closings)
+        return self
 
 
 def _channels(opening: str, closing: str, answer: str, *noise: str) -> Thinking:
@@ -87,7 +110,9 @@ THINKING = {
     "assistant<|think|>": _channels(
         "<|think|>", "<|end|><|begin|>assistant", "<|content|>", "<|end|>"
     ),
-    "<ifm|think>": Thinking("<ifm|think>", "</ifm|think>"),
+    "<ifm|think>": Thinking(
+        "<ifm|think>", "</ifm|think>", low_effort_tags=("ifm|think_fast", "ifm|think_faster")
+    ),
     **{
         f"</{tag}>": Thinking(f"<{tag}>", f"</{tag}>")
         for tag in ("seed:think", "mm:think", "think:opensource", "think")

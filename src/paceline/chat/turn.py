@@ -158,8 +158,9 @@ class Chat:
         self, rendered: str, begun: str, options: RequestOptions
     ) -> tuple[str, Expectation]:
         """`begun` is what the assistant has already said. The prompt may get a closing marker."""
-        if not (thinking := self.dialect.thinking):
+        if not self.dialect.thinking:
             return rendered, Expectation()
+        thinking = self.dialect.thinking.after(rendered)
         answering = Expectation(
             noise=tuple(filter(None, (thinking.answer, *thinking.noise))),
             later_thinking=thinking if thinking.later_openings else None,
@@ -196,16 +197,17 @@ def _call_gate(expected: Expectation, lexicon: Lexicon, *, has_answer: bool) -> 
     if expected.must_call or not has_answer or (thinking and thinking.has_channels):
         return CallGate(lexicon)
     triggers = [plainly(each.trigger) for each in calls.spellings if each.trigger]
-    return CallGate(lexicon, triggers, thinking.closing if thinking else "", expected.is_thinking)
+    return CallGate(lexicon, triggers, thinking.closings if thinking else (), expected.is_thinking)
 
 
 def _budget(expected: Expectation, options: RequestOptions) -> ThinkingBudget | None:
     if not (thinking := expected.thinking):
         return None
+    call_openings = [plainly(each.trigger) for each in expected.interruptions]
     return ThinkingBudget(
         "" if expected.is_thinking else thinking.opening,
         thinking.closing,
         options.reasoning_budget_message if options.thinks else "",
         options.reasoning_budget if options.thinks else 0,
-        other_closings=[plainly(each.trigger) for each in expected.interruptions],
+        other_closings=[*thinking.other_closings, *call_openings],
     )

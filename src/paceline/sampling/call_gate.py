@@ -21,17 +21,17 @@ class CallGate:
         self,
         lexicon: Lexicon,
         triggers: Sequence[str] = (),
-        thinking_end: str = "",
+        thinking_ends: Sequence[str] = (),
         is_thinking: bool = False,
     ) -> None:
-        """`triggers` open a call in place of the answer, which starts the reply or follows
-        `thinking_end`. Without them, only the place after a call is watched."""
+        """`triggers` open a call in place of the answer, which starts the reply or follows one of
+        `thinking_ends`. Without them, only the place after a call is watched."""
         self._lexicon = lexicon
         self._triggers = [trigger.encode() for trigger in triggers]
-        self._thinking_end = thinking_end.encode()
+        self._thinking_ends = tuple(end.encode() for end in thinking_ends)
         self._is_before_answer = not is_thinking
         self._recent = b""
-        self._letter = lexicon.tokenize("x")
+        self._letter = lexicon.tokenize("x")  # a mask that allows it allows free text
 
     def narrowed(self, mask: NDArray[np.bool_], logits: Logits) -> NDArray[np.bool_]:
         """The grammar's `mask`, without the calls if the model did not choose one."""
@@ -52,9 +52,9 @@ class CallGate:
     def advance(self, token: int) -> None:
         if not self._triggers or not (piece := self._lexicon.piece(token).strip()):
             return
-        end = self._thinking_end
-        self._recent = (self._recent + piece)[-len(end) :] if end else b""
-        self._is_before_answer = bool(end) and self._recent == end
+        longest = max(map(len, self._thinking_ends), default=1)
+        self._recent = (self._recent + piece)[-longest:]
+        self._is_before_answer = self._recent.endswith(self._thinking_ends)
 
     def _opens_call(self, token: int) -> bool:
         piece = self._lexicon.piece(token).lstrip()
