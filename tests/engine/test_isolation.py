@@ -12,6 +12,7 @@ from paceline.caching.cache import PromptCache
 from paceline.chat.parser import ReplyParser
 from paceline.engine.request import Request
 from paceline.native.context import Context
+from paceline.sampling.constraint import Constraint
 from support.caching import KINDS, held_up, text
 from support.scripted import Scripted, outcome, plain, scripted_llm, together
 from support.serving import eventually
@@ -163,3 +164,48 @@ def test_a_tenant_with_endless_replies_leaves_slots_for_another(tiny):
         eventually(lambda: set(runtime.running) == set(hogs[:2]))
         llm.cancel()
         assert outcome(reply) == outcome(plain(llm, text(30, 9)))
+
+
+@pytest.mark.parametrize(
+    ("parallel", "length", "slot"),
+    [(1, 30, -1), (2, 30, 0), (2, 230, -1)],
+    ids=["the only slot", "a named slot", "the cells"],
+)
+def test_an_endless_reply_cannot_keep_what_another_tenant_waits_for(tiny, parallel, length, slot):
+    with LLM(tiny(), parallel=parallel, ctx_size=256, ignore_eos=True, **OPTIONS) as llm:
+        runtime = llm._runtime
+        endless = runtime.options({"max_tokens": -1, "context_shift": True, "logprobs": False})
+        hog = runtime.submit(text(99), endless, SimpleQueue().put, tenant="a")
+        eventually(lambda: hog.slot)
+        stream = llm.stream(text(length, 9), id_slot=slot)
+        eventually(lambda: llm.metrics.generated_tokens)
+        length_then = len(hog.tokens)
+        eventually(lambda: len(hog.tokens) > length_then)
+        llm.cancel()
+        assert outcome(stream.result()) == outcome(plain(llm, text(length, 9)))
+
+
+def test_a_request_that_waits_for_a_named_slot_holds_up_nobody(tiny):
+    with LLM(tiny(context_length=32768), parallel=2, ignore_eos=True, **OPTIONS) as llm:
+        runtime, events = llm._runtime, SimpleQueue()
+        long = runtime.options({"max_tokens": -1, "logprobs": False})
+        for seed in range(2):
+            runtime.submit(text(9, seed), long, events.put, tenant="a")
+        eventually(lambda: llm.metrics.requests_running == 2)
+        runtime.submit(text(9), runtime.options({"id_slot": 0}), events.put, tenant="b")
+        llm.generate(text(30, 9))
+        assert events.empty()
+
+
+@pytest.mark.parametrize("place", ["shift", "grammar"])
+def test_an_older_request_that_raises_in_scheduling_spares_the_newer(tiny, monkeypatch, place):
+    with LLM(tiny(), parallel=2, **OPTIONS) as llm:
+        expected = plain(llm, text(30, 1))
+        if place == "shift":
+            fail_in(monkeypatch, Request, "shift_if_full", lambda r: is_doomed(r.tokens))
+        else:
+            fail_in(monkeypatch, Constraint, "begin_step", lambda _: True)
+        doomed, other = together(llm, [(DOOMED, {"regex": "a{50}"}), (text(30, 1), {})])
+        assert outcome(other.result()) == outcome(expected)
+        with pytest.raises(MemoryError):
+            doomed.result()

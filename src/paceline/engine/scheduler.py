@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from paceline.caching.cache import PromptCache
 from paceline.caching.disk import DiskLookup
@@ -19,8 +20,8 @@ class Scheduler:
 
     When their replies outgrow the context that they share, the newest is preempted, and waits at
     the head of the queue; exactness hides that from its reply. A paused request is preempted as
-    soon as another waits. An error that is raised for one request becomes that request's `error`
-    before it propagates.
+    soon as another waits. A context shift lets a reply go on for ever, so at each one its request
+    goes to the back of the queue if another tenant waits.
     """
 
     def __init__(
@@ -47,9 +48,9 @@ class Scheduler:
 
     def schedule(self) -> dict[Request, int]:
         """How many pending tokens each request computes next. Decoding comes before prompts."""
-        for request in self.running:
-            if request.slot and (shift := request.shift_if_full()):
-                self._cache.shift(request.slot, *shift)
+        for request in list(self.running):
+            with _blaming(request):
+                self._shift_if_full(request)
         if any(not request.is_paused for request in self.waiting):
             for request in [each for each in self.running if each.is_paused]:
                 self._preempt(request)
@@ -77,6 +78,13 @@ class Scheduler:
         )
         request.leave_slot()
 
+    def _shift_if_full(self, request: Request) -> None:
+        if request.slot and (shift := request.shift_if_full()):
+            self._cache.shift(request.slot, *shift)
+            if any(each.tenant != request.tenant and not each.is_paused for each in self.waiting):
+                self.remove(request)
+                self.waiting.append(request)
+
     def _preempt(self, request: Request) -> None:
         self.remove(request)
         self.waiting.appendleft(request)
@@ -86,11 +94,8 @@ class Scheduler:
         tokens, spare_rows = self._context.pass_tokens, self._context.pass_outputs - len(requests)
         shares = {}
         for request in sorted(requests, key=lambda each: not each.is_decoding):
-            try:
+            with _blaming(request):
                 share = min(self._advance(request), tokens)
-            except Exception as error:
-                request.error = error
-                raise
             if share and request.scores_prompt:
                 share = min(share, 1 + spare_rows)
                 spare_rows -= share - 1
@@ -110,18 +115,19 @@ class Scheduler:
     def _admit(self) -> None:
         loading: list[Request] = []  # they wait for the disk, and a slot is kept for each
         for request in self._in_fair_order():
+            claim = request.claim
+            if claim.slot is not None and self._slots.all[claim.slot] not in self._slots.idle:
+                continue
             is_full = len(self._slots.idle) <= len(loading)
             victim = self._victim_for(request) if is_full and not loading else None
             if is_full and not victim:
                 break
-            try:
+            with _blaming(request):
                 if self._has_to_wait(request, loading):
                     continue
                 if victim:
                     self._preempt(victim)
-                if not self._slots.is_available(request.claim.slot):
-                    continue
-                tokens, claim = request.context_tokens, request.claim
+                tokens = request.context_tokens
                 growth = sum(min(each.room, _HEADROOM) for each in [*self.running, request])
                 free = self.free_cells - (growth if self.running else 0)
                 missing = len(tokens) - free
@@ -131,9 +137,6 @@ class Scheduler:
                     self._start(request, free)
                 else:
                     loading.append(request)
-            except Exception as error:
-                request.error = error
-                raise
 
     def _in_fair_order(self) -> list[Request]:
         """The waiting requests, by how many of their tenant's are running or ahead of them."""
@@ -147,8 +150,6 @@ class Scheduler:
     def _victim_for(self, request: Request) -> Request | None:
         """The newest request of a tenant that would still have as many slots without it."""
         counts = Counter(each.tenant for each in self.running)
-        if request.claim.slot is not None or not counts:
-            return None
         tenant, most = counts.most_common(1)[0]
         if most < counts[request.tenant] + 2:
             return None
@@ -185,4 +186,15 @@ def _has_key(requests: list[Request], scope: str, key: str | None) -> bool:
 def _begin_step(request: Request) -> bool:
     """Whether a running request can be in the next pass. Its grammar's mask may not be ready."""
     constraint = request.sampler.constraint
-    return not request.is_paused and (constraint is None or constraint.begin_step())
+    with _blaming(request):
+        return not request.is_paused and (constraint is None or constraint.begin_step())
+
+
+@contextmanager
+def _blaming(request: Request) -> Iterator[None]:
+    """Make an error in the block this request's, so that the engine ends no other for it."""
+    try:
+        yield
+    except Exception as error:
+        request.error = error
+        raise
