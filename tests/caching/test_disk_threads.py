@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from paceline import LLM, list_conversations
-from paceline.caching import disk, index
+from paceline.caching import commands, disk, index
 from support.caching import GREEDY, text
 from support.serving import eventually
 
@@ -99,3 +99,56 @@ def test_a_folder_is_listed_again_only_once_it_has_changed(tiny, tmp_path, monke
         for path in elsewhere.iterdir():
             path.rename(folder / path.name)
         assert llm.generate(text(99)).stats.cached_tokens == 98
+
+
+def test_a_conversation_whose_write_ends_during_a_search_is_found(
+    tiny, tmp_path, gate, monkeypatch
+):
+    _, may_write = gate("write_file")
+    with LLM(tiny(), parallel=1, cache_ram=0, prompt_cache_dir=tmp_path, max_tokens=1) as llm:
+        llm.generate_many([text(99), text(9, 1)])
+        tier = llm._runtime._store.disk
+
+        def search_and_let_write(*arguments):
+            found = disk.DiskTier.search(tier, *arguments)
+            found.result()
+            may_write.set()
+            tier.wait()
+            return found
+
+        monkeypatch.setattr(tier, "search", search_and_let_write)
+        assert llm.generate(text(99)).stats.cached_tokens == 98
+
+
+def test_saving_a_key_again_and_again_holds_up_nobody(tiny, tmp_path, gate):
+    _, may_write = gate("write_file")
+    with LLM(tiny(), prompt_cache_dir=tmp_path, max_tokens=1) as llm:
+        llm.generate(text(99), cache_key="a")
+        conversations, tier = llm._runtime.conversations, llm._runtime._store.disk
+        waits = [conversations._on_key("", "a", commands.save_key) for _ in range(5)]
+        copies = len(tier.unwritten)
+        may_write.set()
+        assert (copies, [wait() for wait in waits]) == (1, [99] * 5)
+
+
+def test_a_key_is_discarded_where_the_folders_time_is_coarse(tiny, tmp_path):
+    with LLM(tiny(), prompt_cache_dir=tmp_path) as llm:
+        llm.generate(text(99), cache_key="a", max_tokens=1)
+    (file,) = tmp_path.iterdir()
+    hidden = file.rename(tmp_path / "hidden")
+    os.utime(tmp_path, (1, 1))
+    with LLM(tiny(), prompt_cache_dir=tmp_path) as llm:
+        hidden.rename(file)
+        os.utime(tmp_path, (1, 1))
+        assert llm.discard_conversation("a")
+    assert not file.exists()
+
+
+def test_saving_a_conversation_that_outgrew_the_ram_writes_its_latest_turn(tiny, tmp_path):
+    with LLM(tiny(), parallel=1, prompt_cache_dir=tmp_path, max_tokens=1) as llm:
+        llm.generate(text(99), cache_key="a")
+        llm.generate(text(9, 1), cache_prompt=False)
+        llm._runtime._store._budget = llm._runtime._store._held() + 1
+        llm.generate(text(200), cache_key="a")
+        llm.generate(text(9, 1), cache_prompt=False)
+        assert llm.save_conversation("a") == 200

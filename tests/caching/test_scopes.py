@@ -119,3 +119,11 @@ def test_a_drafter_keeps_nothing_of_a_slots_last_scope(tiny, name, tmp_path):
         reply = llm.generate([*SECRET[:50], *words(9, 1)], cache_salt="b")
         assert reply.stats.draft_tokens > 0
     assert struct.pack("<8i", *SECRET[60:68]) not in (tmp_path / "slot").read_bytes()
+
+
+def test_a_slot_that_lost_its_cells_keeps_no_key_for_the_next_scope(tiny, tmp_path):
+    with LLM(tiny(), parallel=2, ctx_size=256, max_tokens=1) as llm:
+        llm.generate(text(9), id_slot=0, cache_key="secret", cache_salt="a")
+        llm.generate(text(250, 1), id_slot=1, cache_salt="b")
+        assert llm.save_slot(0, tmp_path / "slot", cache_salt="b").tokens == 0
+        assert not llm.discard_conversation("secret", cache_salt="b")

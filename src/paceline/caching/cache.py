@@ -80,7 +80,9 @@ class PromptCache:
         if not disk or not claim.reuses:
             return True
         if not lookup.search:
-            lookup.started, lookup.search = time.perf_counter(), disk.search(prompt, claim)
+            lookup.started = time.perf_counter()
+            lookup.unwritten = list(filter(claim.may_use, disk.unwritten))
+            lookup.search = disk.search(prompt, claim)
         if not lookup.is_settled:
             return False
         matches = self._matches(prompt, claim, free_cells, lookup.conversations())

@@ -17,8 +17,11 @@ def save_key(cache: PromptCache, scope: str, key: str) -> Callable[[], int]:
         raise OptionError("Saving a conversation needs a prompt_cache_dir.")
     # The earlier write of one in RAM may have failed.
     saved = next((each for each in cache.store.conversations() if each.has_key(scope, key)), None)
+    pending = [each for each in disk.unwritten if each.has_key(scope, key)]
     for slot in cache.holding(scope, key):
-        saved, slot.is_due_on_disk = cache.slots.capture(slot), False
+        # Calls that follow each other share one copy, or they could fill the memory.
+        saved = pending[-1] if pending and not slot.is_due_on_disk else cache.slots.capture(slot)
+        slot.is_due_on_disk = False
     written = disk.write(saved) if saved else None
     found = disk.find(lambda filed: filed.has_key(scope, key))
 

@@ -41,6 +41,8 @@ class DiskLookup:
 
     started: float | None = None
     """When the search began, by `time.perf_counter`."""
+    unwritten: list[Saved] = field(default_factory=list)
+    """Those that were on their way to the disk then, which the search may miss."""
     search: Future[list[Filed]] | None = None
     reads: dict[Filed, Future[Saved | None]] = field(default_factory=dict)
 
@@ -52,7 +54,7 @@ class DiskLookup:
         """What was found: whole if it has been read, and otherwise as an outline."""
         found = self.search.result() if self.search else []
         latest = (self.reads[each].result() if each in self.reads else each for each in found)
-        return [each for each in latest if each]
+        return [*self.unwritten, *filter(None, latest)]
 
 
 class DiskTier:
@@ -71,7 +73,7 @@ class DiskTier:
         self._on_done = on_done
         self._index = FolderIndex(self._folder, origin)
         self._writer: threading.Thread | None = None  # of the latest change
-        self._unwritten: list[Saved] = []
+        self._unwritten: dict[Saved, Future[None]] = {}
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._prune()
@@ -109,26 +111,21 @@ class DiskTier:
         return self._start(partial(self._read, filed))[0]
 
     def write(self, saved: Saved) -> Future[None]:
-        """Write a conversation's file, and delete those of its earlier turns."""
-
-        def write() -> None:
-            try:
-                self._write(saved)
-            finally:
-                self._unwritten.remove(saved)
-
-        self._unwritten.append(saved)
-        return self._change(write)
+        """Write a conversation's file, unless that is under way, and delete its earlier turns'."""
+        if not (written := self._unwritten.get(saved)):
+            written = self._unwritten[saved] = self._change(partial(self._write, saved))
+            written.add_done_callback(lambda _: self._unwritten.pop(saved))
+        return written
 
     def find(self, is_wanted: Callable[[Conversation], bool]) -> Future[list[Filed]]:
         """List these files, once the earlier writes have ended."""
-        return self._change(lambda: list(filter(is_wanted, self._index.files())))
+        return self._change(lambda: list(filter(is_wanted, self._index.files(relist=True))))
 
     def remove(self, is_unwanted: Callable[[Conversation], bool]) -> Future[int]:
         """Delete these files, and count them."""
 
         def remove() -> int:
-            unwanted = list(filter(is_unwanted, self._index.files()))
+            unwanted = list(filter(is_unwanted, self._index.files(relist=True)))
             for filed in unwanted:
                 delete(filed.path)
             return len(unwanted)
@@ -197,7 +194,7 @@ class DiskTier:
         with contextlib.suppress(OSError):  # somebody may have cleared it that way
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
         write_file(path, saved, self._origin)
-        for older in self._index.files():
+        for older in self._index.files(relist=True):
             if older.path != path and saved.supersedes(older):
                 delete(older.path)
         self._prune()

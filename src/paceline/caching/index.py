@@ -36,10 +36,12 @@ class FolderIndex:
         self._listing: tuple[int | None, dict[Path, _Entry]] = None, {}
         """The folder's time, if that can be trusted to change, and what the folder held then."""
 
-    def files(self) -> list[Filed]:
+    def files(self, *, relist: bool = False) -> list[Filed]:
+        """`relist` is for callers that must miss no file: some file systems count in seconds."""
         listed_at, entries = self._listing
         try:
-            if (changed_at := self._folder.stat().st_mtime_ns) != listed_at:
+            changed_at = self._folder.stat().st_mtime_ns
+            if relist or changed_at != listed_at:
                 is_settled = abs(time.time_ns() - changed_at) > _TICK_NS
                 entries = self._list(entries)
                 self._listing = changed_at if is_settled else None, entries

@@ -60,20 +60,16 @@ class SlotPool:
                 taken += move.length
         return self._context.cells - taken
 
-    def is_available(self, sequence: int | None) -> bool:
-        """That slot, or any."""
-        return any(sequence in (None, slot.sequence) for slot in self.idle)
-
     def empty(self, slot: Slot) -> None:
         self.rollback.recover(slot, 0)
         slot.key, slot.last_key, slot.prompt_length = None, None, 0
         slot.is_due_in_ram = slot.is_due_on_disk = False
 
     def assign(self, slot: Slot, scope: str) -> None:
-        """Give an empty slot to a scope. Drafters would otherwise keep what they read in it."""
+        """Give an empty slot to a scope. Neither its key nor what drafters read in it may stay."""
         if scope != slot.scope:
             assert not len(slot.tokens)
-            slot.scope = scope
+            slot.scope, slot.key, slot.last_key = scope, None, None
             self._drafters.clear_states(slot.sequence)
 
     def fork(self, source: Slot, slot: Slot) -> None:

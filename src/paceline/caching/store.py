@@ -48,11 +48,12 @@ class Store:
 
     def keep(self, slot: Slot) -> None:
         """Store what an idle slot holds, before that is cut or replaced."""
-        to_ram, slot.is_due_in_ram = slot.is_due_in_ram and self._has_ram, False
-        to_ram = to_ram and self._memory.state_bytes(slot.sequence) + slot.bytes <= self._budget
-        if to_ram:
-            # Before the copy is made, so that memory never holds much more than the budget.
+        is_due, slot.is_due_in_ram = slot.is_due_in_ram and self._has_ram, False
+        to_ram = is_due and self._memory.state_bytes(slot.sequence) + slot.bytes <= self._budget
+        # Before the copy is made, so that memory never holds much more than the budget.
+        if to_ram or (is_due and self.disk):
             self._ram = [saved for saved in self._ram if not slot.supersedes(saved)]
+        if to_ram:
             self._evict(self._memory.state_bytes(slot.sequence))
         self._copy(slot, to_ram=to_ram)
         slot.key = None if to_ram or self.disk else slot.key
