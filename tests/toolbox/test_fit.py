@@ -199,6 +199,18 @@ def test_experts_and_layers_leave_a_gpu_before_the_context_is_cut(
         assert (llm.info.device, llm.info.exact) == ("cpu", True)
 
 
+def test_a_head_that_was_not_asked_for_moves_no_layer_off_a_gpu(tiny, worker, tmp_path, caplog):
+    path, head = tmp_path / "m.gguf", tmp_path / "dflash-m.gguf"
+    for link, file in zip((path, head), PAIRS["dflash"].files(tiny), strict=True):
+        link.symlink_to(file)
+    options = {"rpc": worker, "ubatch_size": 32}
+    with_head = needed(fit(path, **options).devices[1])
+    with gpu_with(with_head - 1):
+        assert "gpu_layers" in fit(path, spec_type="draft-dflash", **options).options
+        assert fit(path, **options).options == {"ctx_size": 2048}
+    assert "not enough memory" in caplog.text
+
+
 def test_a_context_grows_only_into_what_a_gpu_has_left(tiny, worker):
     path, options = tiny(context_length=2**18), {"rpc": worker, "ubatch_size": 32}
     with gpu_with(needed(fit(path, ctx_size=2**16, **options).devices[1])):

@@ -11,7 +11,7 @@ from paceline.api.lineup import Lineup, check_own_drafters, choose_drafters, opt
 from paceline.api.projectors import find_projector, projector_footprint
 from paceline.drafting.protocol import Drafter
 from paceline.errors import DrafterError, ModelError, OptionError
-from paceline.models.fit import Fitter
+from paceline.models.fit import Fitter, Plan
 from paceline.models.footprint import Footprint, combined, measure, without_weights
 from paceline.models.simulation import DEFAULT_CONTEXT, Simulation, choose_kernels
 from paceline.native.context import Context
@@ -190,11 +190,17 @@ def _head_problem(with_head: Blueprint, without: Blueprint, options: LoadOptions
         target, head = plan.simulation.models
         if reason := head_misfit(head, target):
             return reason
-        if options.fit == "off" or (plan.fits and plan.cells == plan.simulation.wanted_cells):
-            return None
+    if options.fit == "off":
+        return None
     with closing(Fitter(without.simulate, options)) as fitter:
-        is_costly = not plan.fits or plan.cells < fitter.usual_plan().cells
-    return "there is not enough memory for it and the context" if is_costly else None
+        is_free = plan.fits and _target_setup(plan) == _target_setup(fitter.usual_plan())
+    return None if is_free else "there is not enough memory for it beside the model and its context"
+
+
+def _target_setup(plan: Plan) -> tuple[object, ...]:
+    """What a shortage of memory costs the target: context, layers on the GPU, or speed."""
+    options = plan.simulation.options
+    return plan.cells, options.gpu_layers, options.n_cpu_moe, options.repack, bool(plan.warning)
 
 
 def _draft_room(options: LoadOptions) -> int:
