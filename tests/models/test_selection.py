@@ -89,6 +89,7 @@ def test_without_a_tag_the_choice_is_llama_cpps(folder_of, tags, expected):
         (["Qwen3-4B-Q4_K_M.gguf", "Qwen3-8B-Q8_0.gguf", "gemma-Q8_0.gguf"], ""),
         (["Qwen3-8B-Q8_0.gguf", "Qwen3-8B-Coder-Q8_0.gguf"], ":Q8_0"),
         (["a/model-Q8_0.gguf", "b/model-Q8_0.gguf"], ""),
+        (["翻译-Q8_0.gguf", "写作-Q8_0.gguf"], ""),
     ],
 )
 def test_a_folder_of_several_models_is_refused_with_the_choices(folder_of, names, tag):

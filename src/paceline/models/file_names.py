@@ -26,7 +26,8 @@ _HEADS: dict[HeadKind, re.Pattern[str]] = {
 }
 # Words for how a file was made, which do not tell one model from another.
 _PACKAGING = whole_word("i1|imat|nomtp|ggml|gguf|model")
-_WORD = re.compile(r"[a-z0-9]+(?:\.\d[a-z0-9]*)*")
+# Letters and digits of any script. A dot before a digit stays within the word, as in qwen3.5.
+_WORD = re.compile(r"[^\W_]+(?:\.\d[^\W_]*)*")
 _UNKNOWN_BITS = 16
 
 
