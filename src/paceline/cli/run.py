@@ -106,9 +106,8 @@ def _read_prompt(words: str, files: Sequence[str], *, raw: bool, reads_pipe: boo
         files = [STDIN]
     texts = [read_input(name, keep_line_ends=raw) for name in files]
     # A file's last newline is the editor's, but raw text is continued just as it ends.
-    parts = [*(text.rstrip("\r\n") for text in texts), words]
-    if raw and texts and not words:
-        parts[-2] = texts[-1]
+    ending = texts.pop() if raw and texts and not words else words
+    parts = [*(text.rstrip("\r\n") for text in texts), ending]
     if not any(part.strip() for part in parts):
         raise PromptError("The prompt is empty.")
     return "\n\n".join(filter(None, parts))
