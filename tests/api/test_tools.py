@@ -4,9 +4,11 @@ import json
 import re
 
 import jsonschema
+import numpy as np
 import pytest
 
 from paceline import LLM, OptionError
+from paceline.engine.request import Request
 from support.puppet import FIXED_DRAFTS, Puppet
 from support.templates import LAMP, QWEN, WEATHER, qwen_call, template_path, tool
 
@@ -145,6 +147,33 @@ def test_with_a_schema_a_call_comes_first_and_then_the_json(qwen, say, reasoning
     say(thought + "It is on now, as you wished.")
     second = qwen.chat([*QUESTION, first.message, result], **options)
     assert (json.loads(second.text), second.tool_calls) == ({"on": True}, ())
+
+
+@pytest.mark.parametrize(
+    ("has_result", "chance", "calls"), [(False, 0.4, True), (True, 0.4, False), (True, 0.6, True)]
+)
+def test_after_a_result_another_call_needs_a_majority(qwen, monkeypatch, has_result, chance, calls):
+    """The call is always the likeliest token, since the rest is spread over many wordings."""
+    append, words = Request.append, qwen.tokenize("a b c d e f g h", add_special=False)
+    (opening,) = qwen.tokenize("<tool_call>", add_special=False)
+
+    def doubtful(request, logits):
+        logits = np.full_like(logits, -30)
+        logits[words], logits[opening] = np.log((1 - chance) / len(set(words))), np.log(chance)
+        return append(request, logits)
+
+    monkeypatch.setattr(Request, "append", doubtful)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "lamp", "arguments": "{}"}}]}
+    messages = [*QUESTION, call, {"role": "tool", "content": "Done."}] if has_result else QUESTION
+    options = {"tools": [LAMP], "json_schema": {"type": "object"}, "reasoning": "off"}
+    assert (qwen.chat(messages, max_tokens=1, **options).token_ids == [opening]) == calls
+
+
+@pytest.mark.parametrize("stray", ["\n</think>\n", "\n<think>\n\n</think>\n"])
+def test_a_thought_that_is_closed_twice_leaves_a_clean_answer(qwen, say, stray):
+    say(f"Hm.</think>{stray}It is <think>on</think>.")
+    reply = qwen.chat(QUESTION, tools=[LAMP])
+    assert (reply.reasoning, reply.text) == ("Hm.", "It is <think>on</think>.")
 
 
 def test_a_forced_call_that_is_cut_before_its_name_is_no_text(qwen, say):

@@ -119,7 +119,12 @@ class ReplyParser(Scanner):
     def _end_thinking(self, closing: regex.Match[str]) -> None:
         self._keep_thinking(closing[0])
         self._space, self._drops_space = [], "text" not in self._thinking_as
-        self._await_text()
+        if (thinking := self._expected.thinking) and not thinking.has_channels:
+            # Some models close their thought twice, or add an empty one.
+            again = f"{SPACE}(?:{escape(thinking.opening)}{SPACE})?{thinking.closing_pattern}"
+            self._expect([Rule(again, self._end_thinking)], self._fall_back)
+        else:
+            self._await_text()
 
     def _keep_thinking(self, text: str) -> None:
         if "text" in self._thinking_as:

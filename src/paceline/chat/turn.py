@@ -148,7 +148,12 @@ class Chat:
             ),
             shown=self._marker_tokens if any(expected) else frozenset(),
             grammar=grammar,
-            call_gate=partial(_call_gate, expected, has_answer=answer is not None),
+            call_gate=partial(
+                _call_gate,
+                expected,
+                has_answer=answer is not None,
+                follows_result=conversation[-1]["role"] == "tool",
+            ),
             budget=_budget(expected, options),
             parser=ReplyParser(expected, thinking_as) if is_parsed else None,
             unenforced=tuple(dict.fromkeys(notes)),
@@ -189,7 +194,9 @@ class Chat:
         )
 
 
-def _call_gate(expected: Expectation, lexicon: Lexicon, *, has_answer: bool) -> CallGate | None:
+def _call_gate(
+    expected: Expectation, lexicon: Lexicon, *, has_answer: bool, follows_result: bool
+) -> CallGate | None:
     calls, thinking = expected.calls, expected.thinking
     if not calls:
         return None
@@ -197,7 +204,13 @@ def _call_gate(expected: Expectation, lexicon: Lexicon, *, has_answer: bool) -> 
     if expected.must_call or not has_answer or (thinking and thinking.has_channels):
         return CallGate(lexicon)
     triggers = [plainly(each.trigger) for each in calls.spellings if each.trigger]
-    return CallGate(lexicon, triggers, thinking.closings if thinking else (), expected.is_thinking)
+    return CallGate(
+        lexicon,
+        triggers,
+        thinking.closings if thinking else (),
+        is_thinking=expected.is_thinking,
+        follows_result=follows_result,
+    )
 
 
 def _budget(expected: Expectation, options: RequestOptions) -> ThinkingBudget | None:
