@@ -63,6 +63,6 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 add_library(paceline_kernels SHARED api.cpp ggml_abi.cpp hook.cpp lazy_buffers.cpp lora.cpp
-                                    recurrent.cpp)
+                                    mapping_guard.cpp recurrent.cpp)
 target_link_libraries(paceline_kernels PRIVATE compute)
 install(TARGETS paceline_kernels LIBRARY DESTINATION paceline/native)

@@ -46,15 +46,16 @@ class PromptError(PacelineError, ValueError):
 class PromptTooLongError(PromptError):
     """A prompt leaves no room in the context for a reply."""
 
-    def __init__(self, prompt_tokens: int, ctx_size: int) -> None:
-        super().__init__(prompt_tokens, ctx_size)
+    def __init__(self, prompt_tokens: int, ctx_size: int, is_lower_bound: bool = False) -> None:
+        super().__init__(prompt_tokens, ctx_size, is_lower_bound)
+        self._at_least = "at least " if is_lower_bound else ""
         self.prompt_tokens = prompt_tokens
         self.ctx_size = ctx_size
 
     def __str__(self) -> str:
         return (
-            f"The prompt has {self.prompt_tokens} tokens, which leaves no room for a reply in a "
-            f"context of {self.ctx_size}; shorten it or raise ctx_size."
+            f"The prompt has {self._at_least}{self.prompt_tokens} tokens, which leaves no room for "
+            f"a reply in a context of {self.ctx_size}; shorten it or raise ctx_size."
         )
 
 

@@ -108,6 +108,7 @@ def test_logit_bias_takes_ids_texts_and_pairs(llm):
     ("prompt", "options", "error", "message"),
     [
         ([BOS] * 256, {}, PromptTooLongError, "256 tokens"),
+        pytest.param("a b " * 100_000, {}, PromptTooLongError, "has at least", id="far too long"),
         ([BOS, 320], {}, PromptError, "Token id 320"),
         ([BOS, -1], {}, PromptError, "Token id -1"),
         ([2**70], {}, PromptError, "Token id"),

@@ -18,6 +18,7 @@ from paceline import (
     PromptTooLongError,
 )
 from paceline.embedding.pooling import normalize
+from paceline.native.embedding import EmbeddingContext
 from support.adapters import weights_of, write_lora
 from support.caching import GREEDY, held_up, text
 from support.projectors import picture, write_pair
@@ -163,6 +164,22 @@ def test_a_model_that_is_not_causal_refuses_media(tmp_path):
     write_pair(tmp_path, "gemma3", metadata=keys)
     with LLM(tmp_path, embedding=True) as llm, pytest.raises(PromptError, match="causal"):
         llm.embed(Image(PIL.Image.fromarray(picture())))
+
+
+def test_a_failed_pass_ends_only_the_call_at_fault(bert, monkeypatch):
+    embed, expected = EmbeddingContext.embed, bert.embed(INPUTS[:2])
+
+    def failing(context, pieces, **keywords):
+        if any(len(piece.tokens) == len(INPUTS[2]) for piece in pieces):
+            raise MemoryError
+        return embed(context, pieces, **keywords)
+
+    monkeypatch.setattr(EmbeddingContext, "embed", failing)
+    with held_up():
+        doomed, fine = map(bert._runtime.embedder.embed, (INPUTS[2:3], INPUTS[:2]))
+    with pytest.raises(MemoryError):
+        doomed.result()
+    assert (fine.result() == expected).all()
 
 
 def test_cancelling_and_closing_end_a_call(tiny):

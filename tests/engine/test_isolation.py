@@ -1,6 +1,10 @@
 """No request fails or stalls another, and a failure ends only its own."""
 
+import os
 import shutil
+import signal
+import subprocess
+import sys
 import time
 from queue import SimpleQueue
 from threading import current_thread
@@ -125,20 +129,21 @@ def test_a_paused_request_gives_up_its_slot_and_resumes_unchanged(tiny, kind):
         assert outcome(reply) == outcome(plain(llm, text(30)))
 
 
-@pytest.mark.parametrize("moment", ["between passes", "in a pass"])
+@pytest.mark.parametrize("moment", ["between passes", "in a pass", "cut in a pass"])
 def test_a_model_that_is_overwritten_sends_and_stores_nothing_wrong(tmp_path, monkeypatch, moment):
     true, other = (write_model(tmp_path / f"{seed}.gguf", seed=seed) for seed in (0, 1))
     served, cache = shutil.copy(true, tmp_path / "served.gguf"), tmp_path / "cache"
+    replacement = os.devnull if moment == "cut in a pass" else other
     with LLM(served, prompt_cache_dir=cache, **OPTIONS) as llm:
         llm.generate(text(99))
         assert llm._runtime.fault is None
         time.sleep(0.02)  # a tick of the clock that stamps files
-        if moment == "in a pass":
+        if moment != "between passes":
             fill = llm._runtime._loaded.context._batch.fill
             monkeypatch.setattr(
                 llm._runtime._loaded.context._batch,
                 "fill",
-                lambda spans: shutil.copyfile(other, served) and fill(spans),
+                lambda spans: shutil.copyfile(replacement, served) and fill(spans),
             )
         else:
             served.write_bytes(b"")
@@ -209,3 +214,17 @@ def test_an_older_request_that_raises_in_scheduling_spares_the_newer(tiny, monke
         assert outcome(other.result()) == outcome(expected)
         with pytest.raises(MemoryError):
             doomed.result()
+
+
+def test_a_bus_error_in_another_mapping_still_ends_the_process(tiny, tmp_path):
+    program = """if True:
+        import mmap, paceline, resource, sys
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        llm, file = paceline.LLM(sys.argv[1]), open(sys.argv[2], "w+b")
+        file.truncate(9000)
+        mapped = mmap.mmap(file.fileno(), 9000)
+        file.truncate(0)
+        mapped[8000]
+    """
+    command = [sys.executable, "-c", program, tiny(), tmp_path / "data"]
+    assert subprocess.run(command, timeout=120).returncode == -signal.SIGBUS

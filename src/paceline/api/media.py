@@ -58,7 +58,7 @@ class MediaReader:
         ids, placed, length = [], [], 0
         for part in parts:
             if ctx_size and length >= ctx_size:
-                raise PromptTooLongError(length, ctx_size)
+                raise PromptTooLongError(length, ctx_size, is_lower_bound=True)
             runs = self._runs(part, scope) if isinstance(part, Medium) else [_Run(part, None)]
             for run in runs:
                 placed += [Placed(length, run.piece)] if run.piece else []

@@ -78,7 +78,7 @@ class Prompts:
             count = len(vocabulary.tokenize(text[:length], add_special=False))
             fewest = count - vocabulary.longest_piece  # the cut may have split a token
             if fewest >= ctx_size:
-                raise PromptTooLongError(fewest, ctx_size)
+                raise PromptTooLongError(fewest, ctx_size, is_lower_bound=True)
             length *= 4
 
     def tokens(self, prompt: Any) -> Tokens:

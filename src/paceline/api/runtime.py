@@ -200,7 +200,7 @@ class Runtime(ABC):
         try:
             with self._open():
                 if model.is_mapped:
-                    model.check_files()
+                    model.open_files.check()
         except ModelError as error:
             return str(error)
         except ClosedError:

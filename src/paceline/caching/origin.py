@@ -39,8 +39,8 @@ class Origin(BaseModel, defer_build=True):
         kernels = f"paceline {ARITHMETIC}" if model.kernels else "stock"
         with contextlib.ExitStack() as files:
             build = digest([files.enter_context(each.open("rb")) for each in compute_libraries()])
-        model_digest = digest(model.open_files)
-        model.check_files()
+        model_digest = digest(model.open_files.files)
+        model.open_files.check()
         return cls(
             model_name=os.fsencode(model.files.paths[0].name).decode(errors="replace"),
             model=model_digest,

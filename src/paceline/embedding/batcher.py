@@ -92,18 +92,26 @@ class Batcher:
     def _run(self) -> Iterator[bool]:
         """It yields after each pass."""
         while taken := self._take():
-            jobs, inputs = zip(*taken, strict=True)
-            try:
-                if inputs[0].media or len(inputs[0].tokens) > self._context.pass_tokens:
-                    yield from self._read_in_parts(*taken[0])
-                else:
-                    pieces = [Piece(each.tokens, 0, each.second) for each in inputs]
-                    for job, rows in zip(jobs, self._pass(self._context, pieces), strict=True):
-                        job.receive(pool(self._context.pooling, [rows]))
-            except Exception as error:
-                for job in jobs:
-                    job.fail(error)
-            yield True
+            yield from self._embed(taken)
+
+    def _embed(self, taken: Sequence[tuple[Job, Input]]) -> Iterator[bool]:
+        jobs, inputs = zip(*taken, strict=True)
+        try:
+            if inputs[0].media or len(inputs[0].tokens) > self._context.pass_tokens:
+                yield from self._read_in_parts(*taken[0])
+            else:
+                pieces = [Piece(each.tokens, 0, each.second) for each in inputs]
+                passed = self._pass(self._context, pieces)
+                pooled = [pool(self._context.pooling, [rows]) for rows in passed]
+                for job, rows in zip(jobs, pooled, strict=True):
+                    job.receive(rows)
+        except Exception as error:
+            if len(taken) == 1:
+                jobs[0].fail(error)
+            else:
+                for each in taken:  # alone, so that only the job at fault ends
+                    yield from self._embed([each])
+        yield True
 
     def _take(self) -> list[tuple[Job, Input]]:
         taken: list[tuple[Job, Input]] = []

@@ -167,14 +167,13 @@ class Context:
         self._run(llama.llama_encode, [Span(0, 0, tokens, 0)])
 
     def _run(self, compute: Callable[[Any, Any], int], spans: Sequence[Span]) -> None:
-        # Reading a mapped file that has shrunk kills the process, and one that changes during the
-        # pass gives wrong logits.
+        # A mapped file may change before the pass or during it, and the logits are then wrong.
         if self.model.is_mapped:
-            self.model.check_files()
+            self.model.open_files.check()
         with CapturedLog() as log:
             status = compute(self._handle, self._batch.fill(spans))
         if self.model.is_mapped:
-            self.model.check_files()
+            self.model.open_files.check()
         self._has_run, self._spans = True, spans
         if status == 1:
             raise ContextFullError("The model failed in a pass: its context is full.")

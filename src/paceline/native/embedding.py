@@ -162,7 +162,7 @@ class _Segments:
         assert types
         if types.ggml_type != TensorType.F32:
             raise ModelError(f"The token types in {types.path} are not F32.")
-        file = model.open_files[model.files.paths.index(types.path)]
+        file = model.open_files.files[model.files.paths.index(types.path)]
         stored = np.frombuffer(os.pread(file.fileno(), types.bytes, types.offset), np.float32)
         first, second = stored.reshape(-1, types.columns)[:2]
         self._difference = second - first

@@ -3,7 +3,6 @@
 import ctypes
 import os
 from functools import cache
-from typing import BinaryIO
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from paceline.native.header import ModelFiles
 from paceline.native.kernels import Kernels
 from paceline.native.library import bind, llama
 from paceline.native.log import capture_log
+from paceline.native.open_files import OpenFiles
 from paceline.native.params import ModelParams
 from paceline.native.vocabulary import Vocabulary
 from paceline.options import LoadOptions
@@ -27,12 +27,6 @@ _copy_embeddings = bind(
 @cache
 def _init_numa(strategy: str) -> None:
     llama.llama_numa_init(_NUMA_STRATEGIES[strategy])
-
-
-def _version(file: BinaryIO) -> tuple[int, int]:
-    """What writing to a file changes. Its ctime also follows a rename, which does no harm."""
-    stat = os.fstat(file.fileno())
-    return stat.st_size, stat.st_mtime_ns
 
 
 class Model:
@@ -62,27 +56,24 @@ class Model:
         )
         self._params.struct.load_mtp = mtp
         self.files = files
-        try:
-            self.open_files = [path.open("rb") for path in files.paths]
-            """Those that were loaded, whatever takes their names later."""
-        except OSError as error:
-            raise ModelError(f"Cannot load {error.filename}: {error.strerror}.") from error
-        self._versions = [_version(file) for file in self.open_files]
+        self.open_files = OpenFiles(files.paths)
         self.is_mapped = not simulate and options.weight_loading in ("auto", "mmap", "mmap+mlock")
         """Whether passes read weights from the files themselves."""
         paths = (ctypes.c_char_p * len(files.paths))(*map(os.fsencode, files.paths))
         with capture_log() as log:
             self.handle = llama.llama_model_load_from_splits(paths, len(paths), self._params.struct)
         if not self.handle:
-            self._close_files()
+            self.open_files.close()
             raise ModelError(f"Cannot load {files.paths[0]}: {log.reason}.")
 
         try:
             self.adapters = Adapters(self.handle, options)
         except BaseException:
             llama.llama_model_free(self.handle)
-            self._close_files()
+            self.open_files.close()
             raise
+        if self.is_mapped:
+            self.open_files.guard_mappings()
         self.kernels_name = kernels
         self._owns_kernels = not (kernels == "stock" or simulate or target)
         self.kernels: Kernels | None = target.kernels if target else None
@@ -137,15 +128,9 @@ class Model:
         layers = llama.llama_model_target_layer_ids(self.handle)
         return tuple(layers[i] for i in range(llama.llama_model_target_layer_ids_n(self.handle)))
 
-    def check_files(self) -> None:
-        """Raise if one of its files has been written to since the load."""
-        for file, version in zip(self.open_files, self._versions, strict=True):
-            if _version(file) != version:
-                raise ModelError(f"{file.name} was changed while it was in use; load it again.")
-
     def embedding_matrix(self) -> Rows:
         if self.is_mapped:
-            self.check_files()
+            self.open_files.check()
         values = np.empty(_copy_embeddings(self.handle, None), np.float32)
         _copy_embeddings(self.handle, values.ctypes.data)
         return values.reshape(self.vocabulary.size, -1)
@@ -157,14 +142,10 @@ class Model:
         return buffer.value.decode(errors="replace") if length >= 0 else None
 
     def close(self) -> None:
+        self.open_files.close()
         if self.kernels and self._owns_kernels:
             self.kernels.close()
         if self.handle:
             llama.llama_model_free(self.handle)
         self.handle = None
         self._params.close()
-        self._close_files()
-
-    def _close_files(self) -> None:
-        for file in self.open_files:
-            file.close()
