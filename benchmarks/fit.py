@@ -1,11 +1,10 @@
-"""What `fit` predicts, against the peak memory of `paceline run` on a prompt of several passes.
+"""What `fit` predicts, against the peak memory of `paceline run` with its context filled.
 
 .venv/bin/python -m benchmarks.fit
 """
 
 import itertools
 import os
-import pydoc_data.topics
 import subprocess
 import sys
 
@@ -15,12 +14,15 @@ from paceline.options.base import as_flags
 FAMILY = "HuggingFaceTB/SmolLM2-{}-Instruct:{}"
 MODELS = [("135M", "F16"), ("360M", "Q8_0"), ("1.7B", "Q4_K_M")]
 DRAFT = FAMILY.format("135M", "Q8_0")
-PROMPT = "Summarize this.\n" + " ".join(pydoc_data.topics.topics["specialnames"].split()[:700])
+REPLY_TOKENS, SPARE_TOKENS = 48, 16
 
 
 def peak_bytes(model: str, options: dict[str, object]) -> int:
-    command = [sys.executable, "-m", "paceline", "run", model, "-p", PROMPT, *as_flags(options)]
-    command += ["-n", "48", "--ignore-eos", "-lv", "1"]
+    """A KV cache takes memory as it fills, so the prompt has a word for nearly every cell. With
+    fixed drafts, the draft model reads the prompt too."""
+    prompt = " word" * (options["ctx_size"] - REPLY_TOKENS - SPARE_TOKENS)
+    command = [sys.executable, "-m", "paceline", "run", model, "-p", prompt, *as_flags(options)]
+    command += ["--raw", "-n", str(REPLY_TOKENS), "--ignore-eos", "--no-spec-adaptive", "-lv", "1"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:

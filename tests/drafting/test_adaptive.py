@@ -31,6 +31,7 @@ class Request:
     length: int
     spare: int  # tokens that its limit allows beyond its end
     pending: int = 1
+    sequence: int = 0
     sampler: object = field(
         default_factory=lambda: SimpleNamespace(is_greedy=True, constraint=None)
     )
@@ -94,7 +95,7 @@ class Machine:
         self.pass_cost, self.now, self.random = pass_cost, 0.0, np.random.default_rng(0)
         for drafter in drafters:
             drafter.machine = self
-        self.bounds = Bounds(frozenset(drafter.name for drafter in drafters), 16, 0, 0)
+        self.bounds = Bounds({drafter.name for drafter in drafters}, 16, 0, 0)
         self.lockstep, self.replays = lockstep, replays
         blocks = [drafter.name for drafter in drafters if drafter.drafts_blocks]
         controller = AdaptiveController(lockstep=lockstep, replays=replays, blocks=blocks)

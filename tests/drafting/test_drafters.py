@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,13 +13,14 @@ from support.caching import passes
 from support.scripted import outcome, plain
 from support.tiny_models import BOS, FAVOURITES, VOCABULARY_SIZE
 
+REQUEST = SimpleNamespace(scope="")
 PROMPT = [BOS, 280, 291, 302, 283]
 OPTIONS = {"max_tokens": 60, "temperature": 0, "logprobs": True}
 FIXED = {"spec_type": "draft-simple", "spec_adaptive": False}
 
 
 def guess(drafter, tokens):
-    return drafter.propose([Draft(None, np.array(tokens, np.int32))])[0]
+    return drafter.propose([Draft(REQUEST, np.array(tokens, np.int32))])[0]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def test_lookup_is_surer_of_longer_matches_and_silent_without_one():
 def test_recycle_learns_from_rejected_guesses_too():
     recycle = Recycle()
     assert guess(recycle, [1, 2]) is None
-    recycle.observe(None, Verdict(np.array([1, 2, 3]), np.eye(9, dtype=np.float32)[[7, 8]], 0))
+    recycle.observe(REQUEST, Verdict(np.array([1, 2, 3]), np.eye(9, dtype=np.float32)[[7, 8]], 0))
     assert (guess(recycle, [1, 2]).token, guess(recycle, [2, 3]).token) == (7, 8)
     assert guess(recycle, [5, 3]).token == 8
     assert guess(recycle, [5, 3]).confidence < guess(recycle, [2, 3]).confidence
