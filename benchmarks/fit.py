@@ -18,8 +18,11 @@ REPLY_TOKENS, SPARE_TOKENS = 48, 16
 
 
 def peak_bytes(model: str, options: dict[str, object]) -> int:
-    """A KV cache takes memory as it fills, so the prompt has a word for nearly every cell. With
-    fixed drafts, the draft model reads the prompt too."""
+    """The peak resident memory of one run.
+
+    A KV cache takes memory as it fills, so the prompt has a word for nearly every cell. With
+    fixed drafts, the draft model reads the prompt too.
+    """
     prompt = " word" * (options["ctx_size"] - REPLY_TOKENS - SPARE_TOKENS)
     command = [sys.executable, "-m", "paceline", "run", model, "-p", prompt, *as_flags(options)]
     command += ["--raw", "-n", str(REPLY_TOKENS), "--ignore-eos", "--no-spec-adaptive", "-lv", "1"]

@@ -210,16 +210,10 @@ class AsyncLLM(BaseLLM):
 
     def _stream(self, prompt: Prompt | Messages, keywords: dict[str, Any]) -> AsyncStream:
         events: asyncio.Queue[Event] = asyncio.Queue()
-        options, deliver = self._runtime.options(keywords), deliver_to(events)
-        submission = Submission(self._runtime, deliver, streams=True)
-
-        def submit() -> None:
-            try:
-                submission.submit(prompt, options)
-            except Exception as error:
-                deliver(error)
-
-        asyncio.get_running_loop().run_in_executor(None, submit)
+        options = self._runtime.options(keywords)
+        submission = Submission(self._runtime, deliver_to(events), streams=True)
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor(None, submission.submit_or_report, prompt, options)
         return AsyncStream(self, submission, events)
 
     async def _many(
@@ -245,7 +239,7 @@ class AsyncLLM(BaseLLM):
 
 
 def _copy(prompt: Any) -> Any:
-    """The caller may go on to change its list while another thread still reads it."""
+    """Copy a list, which the caller may change while another thread still reads it."""
     return list(prompt) if isinstance(prompt, list) else prompt
 
 

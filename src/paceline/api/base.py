@@ -68,5 +68,5 @@ class BaseLLM:
         self._runtime.cancel_all()
 
     def _scope(self, cache_salt: str | None) -> str:
-        """That of requests with this salt, or else with the default one."""
+        """The cache scope of requests with this salt, or else with the default one."""
         return cache_scope("", self._runtime.options({"cache_salt": cache_salt}).cache_salt)

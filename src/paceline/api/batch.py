@@ -45,7 +45,7 @@ class Batch:
         return len(self.in_flight) >= 2 * self._runtime.parallel
 
     @property
-    def so_far(self) -> list[Any]:
+    def partial_results(self) -> list[Any]:
         """The reply or error of each prompt that was read, or None if it has neither yet."""
         return list(self._results)
 
@@ -65,18 +65,12 @@ class Batch:
             self._results[index] = event if isinstance(event, Exception) else event.reply
             self._notify(index)
 
-        def submit() -> None:
-            try:
-                submission.submit(prompt, self._options)
-            except Exception as error:
-                end(error)
-
         submission = Submission(self._runtime, end)
         if self._runtime.cancellations != self._cancellations:
             raise PacelineError("The model was told to cancel, or closed.")
         self._results.append(None)
         self.in_flight[index] = submission
-        return submit
+        return lambda: submission.submit_or_report(prompt, self._options)
 
     def cancel(self) -> None:
         for submission in self.in_flight.values():
@@ -108,7 +102,7 @@ def open_batch(
     notify: Callable[[int], None],
     progress: Progress,
 ) -> Iterator[Batch]:
-    """If the caller is interrupted, its requests are cancelled and the exception gets `results`."""
+    """Start a batch. An interruption cancels its requests, and the exception gets `results`."""
     if isinstance(items, str | bytes):
         raise PromptError("A batch takes several prompts, not one string.")
     with _reporter(progress, len(items) if isinstance(items, Sized) else None) as report:
@@ -117,7 +111,7 @@ def open_batch(
             yield batch
         except (KeyboardInterrupt, asyncio.CancelledError) as interruption:
             # No subclass will do: Python's exit status and asyncio's timeouts need the exact type.
-            vars(interruption)["results"] = batch.so_far
+            vars(interruption)["results"] = batch.partial_results
             interruption.add_note("Its `results` has the replies that were finished.")
             raise
         finally:

@@ -34,8 +34,9 @@ class SlotFile:
 
 
 class Conversations:
-    """Each call acts within a `cache_scope`, and waits for the request that has its key or slot.
+    """The commands that save, restore and discard cached conversations.
 
+    Each call acts within a `cache_scope`, and waits for the request that has its key or slot.
     Files are read and written on other threads, while the engine goes on.
     """
 

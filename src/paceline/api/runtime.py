@@ -81,7 +81,7 @@ class Runtime(ABC):
         self._options = options
         self._readers = 0  # callers that need the vocabulary to stay alive
         self._reading = threading.Condition()
-        self._is_closed = self._is_stepping = self._is_torn = False
+        self._is_closed = self._is_stepping = self._was_forked_busy = False
         self._submitted: weakref.WeakSet[Request] = weakref.WeakSet()
         self._resources = ExitStack()
         template = given_template(options)
@@ -148,7 +148,7 @@ class Runtime(ABC):
     def _open(self) -> Iterator[None]:
         with self._reading:
             if self._is_closed:
-                raise ClosedError(FORKED if self._is_torn else "The model has been closed.")
+                raise ClosedError(FORKED if self._was_forked_busy else "The model has been closed.")
             self._readers += 1
         try:
             yield
@@ -280,7 +280,7 @@ class Runtime(ABC):
         return request
 
     def cancel(self, request: Request) -> None:
-        if not request.is_finished and not self._is_torn:
+        if not request.is_finished and not self._was_forked_busy:
             compute_thread.post(lambda: self._cancel(request))
 
     def pause(self, request: Request) -> None:
@@ -292,12 +292,12 @@ class Runtime(ABC):
 
     def cancel_all(self) -> None:
         self.cancellations += 1
-        if not self._is_torn:
+        if not self._was_forked_busy:
             self._embedder.cancel_all()
             compute_thread.post(self._cancel_all)
 
     def close(self) -> None:
-        if self._is_torn:
+        if self._was_forked_busy:
             return
         with self._reading:
             self._is_closed = True
@@ -308,7 +308,7 @@ class Runtime(ABC):
     def abandon(self) -> None:
         """Close without waiting, when the last user has gone."""
         self._is_closed = True
-        if not self._is_torn:
+        if not self._was_forked_busy:
             compute_thread.post(self._free)
 
     def _wake(self) -> None:
@@ -317,10 +317,10 @@ class Runtime(ABC):
             compute_thread.post(self._keep_stepping)
 
     def _after_fork(self) -> None:
-        """A child has no compute thread, so what that was in the middle of stays half done."""
+        """Close a forked child's copy if it was in use: no thread there can finish that work."""
         is_embedding = self._embedder.batcher and self._embedder.batcher.jobs
         if self._readers or is_embedding or not all(each.has_ended for each in self._submitted):
-            self._is_closed = self._is_torn = True
+            self._is_closed = self._was_forked_busy = True
         self._reading, self._is_stepping = threading.Condition(), False
 
     # The rest runs on the compute thread.

@@ -7,7 +7,7 @@ from paceline.options import RequestOptions
 
 
 class Submission:
-    """Any thread may call `cancel`, before, during or after `submit`."""
+    """A handle on one request. Any thread may cancel it, before, during or after `submit`."""
 
     def __init__(self, runtime: Runtime, listener: Listener, *, streams: bool = False) -> None:
         self._runtime = runtime
@@ -18,10 +18,17 @@ class Submission:
         self._is_cancelled = False
 
     def submit(self, prompt: Prompt | Messages, options: RequestOptions) -> None:
-        """Raises if the prompt is bad. Otherwise the listener hears how the request ends."""
+        """Submit the request, or raise if the prompt is bad. The listener hears how it ends."""
         self._request = self._runtime.submit(prompt, options, self._listener, streams=self._streams)
         if self._is_cancelled or self._runtime.cancellations != self._cancellations:
             self.cancel()
+
+    def submit_or_report(self, prompt: Prompt | Messages, options: RequestOptions) -> None:
+        """Submit the request, and give the listener any error instead of raising it."""
+        try:
+            self.submit(prompt, options)
+        except Exception as error:
+            self._listener(error)
 
     def cancel(self) -> None:
         self._is_cancelled = True

@@ -46,7 +46,7 @@ def discard_key(cache: PromptCache, scope: str, key: str) -> Callable[[], bool]:
 
 
 def capture_slot(cache: PromptCache, scope: str, slot: Slot) -> Saved:
-    _claim(cache, scope, slot)
+    _assign_to_scope(cache, scope, slot)
     return cache.slots.capture(slot)
 
 
@@ -74,7 +74,7 @@ def erase_slot(cache: PromptCache, scope: str, slot: Slot) -> Callable[[], int]:
 
     Its stored copies and earlier turns go too, or the next request would bring them back.
     """
-    _claim(cache, scope, slot)
+    _assign_to_scope(cache, scope, slot)
     erased = Conversation()
     erased.copy_from(slot)
     count_removed = cache.store.remove(erased.supersedes)
@@ -87,8 +87,8 @@ def erase_slot(cache: PromptCache, scope: str, slot: Slot) -> Callable[[], int]:
     return count_tokens
 
 
-def _claim(cache: PromptCache, scope: str, slot: Slot) -> None:
-    """Refuse a slot that holds another scope's conversation. An empty one is anybody's."""
+def _assign_to_scope(cache: PromptCache, scope: str, slot: Slot) -> None:
+    """Give the slot to this scope, or raise if it holds another scope's conversation."""
     if slot.scope != scope and len(slot.tokens):
         raise CacheError(
             f"Slot {slot.sequence} holds a conversation of another API key or cache_salt."

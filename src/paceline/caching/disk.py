@@ -58,8 +58,9 @@ class DiskLookup:
 
 
 class DiskTier:
-    """Called on the compute thread, and does all of its file work on other threads.
+    """The part of the prompt cache that is kept in a folder.
 
+    It is called on the compute thread, and does all of its file work on other threads.
     Writes and deletions take effect in the order of the calls; searches and reads do not wait for
     them. Processes may share the folder. `on_done` is called, on its thread, after each task.
     """

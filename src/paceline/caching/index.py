@@ -37,7 +37,10 @@ class FolderIndex:
         """The folder's time, if that can be trusted to change, and what the folder held then."""
 
     def files(self, *, relist: bool = False) -> list[Filed]:
-        """`relist` is for callers that must miss no file: some file systems count in seconds."""
+        """The folder's cache files.
+
+        `relist` is for callers that must miss no file: some file systems count in seconds.
+        """
         listed_at, entries = self._listing
         try:
             changed_at = self._folder.stat().st_mtime_ns

@@ -25,11 +25,12 @@ _NAMES = {
 }
 
 
-def text_of(
+def content_text(
     parts: Sequence[object], where: str, attachments: Attachments, *, is_required: bool
 ) -> str:
-    """As in llama-server, a newline parts two texts, and nothing parts a medium from either.
+    """Join a message's content parts into one text.
 
+    As in llama-server, a newline goes between two texts, and nothing goes around a medium.
     A part that the model cannot read is an error if it `is_required`, and otherwise becomes a note.
     """
     pieces: list[str] = []

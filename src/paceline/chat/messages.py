@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from paceline.cancellation import raise_if_cancelled
 from paceline.chat.attachments import Attachments
-from paceline.chat.content import reasoning_of, text_of
+from paceline.chat.content import content_text, reasoning_of
 from paceline.chat.strings import valid_unicode
 from paceline.errors import PromptError
 from paceline.media.medium import Medium
@@ -65,7 +65,7 @@ def _checked(
 ) -> dict[str, Any]:
     raise_if_cancelled()
     parts = _parts(message, role, where)
-    content = text_of(parts, f"{where}.content", attachments, is_required=is_required)
+    content = content_text(parts, f"{where}.content", attachments, is_required=is_required)
     checked = {**message, "role": role, "content": content}
     if not isinstance(reasoning := message.get("reasoning_content") or "", str):
         raise PromptError(f"{where}.reasoning_content must be a string.")

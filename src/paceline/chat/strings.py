@@ -20,4 +20,9 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 def valid_unicode(value: Any) -> Any:
     """A copy with U+FFFD for each lone surrogate, such as a text cut in an emoji ends with."""
-    return map_strings(value, lambda text: _SURROGATE.sub("\ufffd", text))
+    return map_strings(value, without_surrogates)
+
+
+def without_surrogates(text: str) -> str:
+    """Replace lone surrogates with U+FFFD. JavaScript clients may cut an emoji's pair in half."""
+    return text if text.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)

@@ -34,7 +34,10 @@ _SHORT_BACKLOG = 8  # tokens that a drafter reads along with its next guess
 
 
 class Speculator:
-    """A drafter that raises an error is switched off for that request, whose reply goes on."""
+    """Runs the drafters for the engine.
+
+    A drafter that raises an error is switched off for that request, whose reply goes on.
+    """
 
     def __init__(
         self,
@@ -202,6 +205,7 @@ class Speculator:
 
     @contextmanager
     def _surviving(self, name: str, sequence: int) -> Iterator[None]:
+        """Record an error in the block as that drafter's failure, instead of raising it."""
         try:
             yield
         except BaseException as error:

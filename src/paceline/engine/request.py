@@ -238,7 +238,7 @@ class Request:
             self._send(Chunk(text="", token_ids=[], logprobs=None, timing=timing))
 
     def _send(self, chunk: Chunk) -> None:
-        """A listener that fails, such as a reply's parser, ends only its own request."""
+        """Give the listener a chunk. If that fails, as a parser may, only this request ends."""
         try:
             if not self.error:
                 self._listener(chunk)

@@ -16,8 +16,9 @@ _HEADROOM = 32  # cells that each request should be able to grow by before anoth
 
 
 class Scheduler:
-    """A tenant's requests start in order of arrival, and tenants get equal numbers of slots.
+    """Admits and preempts requests, and divides each pass among those that run.
 
+    A tenant's requests start in order of arrival, and tenants get equal numbers of slots.
     When their replies outgrow the context that they share, the newest is preempted, and waits at
     the head of the queue; exactness hides that from its reply. A paused request is preempted as
     soon as another waits. A context shift lets a reply go on for ever, so at each one its request

@@ -41,7 +41,7 @@ class SpecialToken(NamedTuple):
         return _FIRST.ljust(len(self.text), _OTHER).join(gaps)
 
 
-class Chunk(NamedTuple):
+class TextChunk(NamedTuple):
     text: str
     overlap: str
     """The start of `text`, which also ended the previous chunk. The rest is thus tokenized as the
@@ -57,12 +57,12 @@ class TextSplitter:
         unknown = f"|[^{known}{_OTHER}{_STRIPPED}]" if known else ""
         self._boundary = re.compile(_MASKED_TOKEN + unknown)
 
-    def chunks(self, text: str) -> Iterator[Chunk]:
+    def chunks(self, text: str) -> Iterator[TextChunk]:
         masked, start, overlap = self._masked(text), 0, ""
         while found := self._boundary.search(masked, start + CHUNK_CHARACTERS):
-            yield Chunk(text[start : found.end()], overlap)
+            yield TextChunk(text[start : found.end()], overlap)
             start, overlap = found.start(), text[found.start() : found.end()]
-        yield Chunk(text[start:], overlap)
+        yield TextChunk(text[start:], overlap)
 
     def normalize(self, text: str) -> str:
         """Apply NFC between the special tokens, as transformers does."""

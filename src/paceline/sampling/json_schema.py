@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-JSON_TYPES = frozenset(("string", "integer", "number", "boolean", "null", "array", "object"))
+UNQUOTED_SCALARS = frozenset(("integer", "number", "boolean", "null"))
+JSON_TYPES = UNQUOTED_SCALARS | {"string", "array", "object"}
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 FROM_NAMES = "x-from-propertyNames"

@@ -11,7 +11,7 @@ BACKLOG_TOKENS = 256
 
 
 class Job:
-    """It has a request for each prompt and choice, and pauses them while the backlog is full."""
+    """The requests for each prompt and choice, which are paused while the backlog is full."""
 
     options: RequestOptions
     scope: str

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import re
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import TypeAdapter, ValidationError
 
+from paceline.chat.strings import without_surrogates
 from paceline.server.errors import invalid, path_of
 from paceline.server.limits import CONTAINERS, NESTING, VALUES
 from paceline.server.receiving import content_encoding, decompress, read_body, unless_client_leaves
@@ -19,7 +19,6 @@ from paceline.server.tenant import tenant_of
 
 _PARSED_AT_ONCE = 1 << 16  # bytes; a larger body must not hold up the streams
 _CLIENT_LEFT = 499
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class JsonRoute(APIRoute):
@@ -89,7 +88,7 @@ def _parse(data: bytes) -> Any:
 def _checked(value: Any, location: list[str | int], containers: Iterator[int]) -> Any:
     """Check a value against the limits, and return it with U+FFFD for each lone surrogate."""
     if isinstance(value, str):
-        return _without_surrogates(value)
+        return without_surrogates(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise invalid(path_of(location), "it is not a finite number")
     if not isinstance(value, dict | list):
@@ -100,10 +99,5 @@ def _checked(value: Any, location: list[str | int], containers: Iterator[int]) -
         raise invalid(path_of(location[:1]), f"it is nested more than {NESTING} deep")
     if isinstance(value, list):
         return [_checked(item, [*location, i], containers) for i, item in enumerate(value)]
-    pairs = zip(map(_without_surrogates, value), value.values(), strict=True)
+    pairs = zip(map(without_surrogates, value), value.values(), strict=True)
     return {key: _checked(item, [*location, key], containers) for key, item in pairs}
-
-
-def _without_surrogates(text: str) -> str:
-    """JavaScript clients that cut a text may cut an emoji's surrogate pair in half."""
-    return text if text.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)

@@ -31,7 +31,7 @@ Prepared: TypeAlias = tuple[Sequence[Prompt | Messages], RequestOptions]
 
 
 class Tenant:
-    """Nothing here is shared, so one key can neither see it nor use it up for another."""
+    """The state of one API key, which no other key can see or use up."""
 
     def __init__(self, service: Service, name: str) -> None:
         self.service = service

@@ -9,11 +9,10 @@ from paceline.chat.arguments.base import Arguments, Reader, quoted
 from paceline.chat.lark import ANY, Rules
 from paceline.chat.scanner import Rule, escape
 from paceline.chat.schemas import OBJECT_KEYWORDS, Schema
-from paceline.sampling.json_schema import JSON_TYPES, json_rule
+from paceline.sampling.json_schema import JSON_TYPES, UNQUOTED_SCALARS, json_rule
 
 _QUOTE = '<|"|>'
 _KEY = r"[^:,{}\[\]<]{1,128}"
-_SCALARS = frozenset(("integer", "number", "boolean", "null"))
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
@@ -46,7 +45,7 @@ def _new_value(rules: Rules, schema: Schema) -> str:
     items = () if "prefixItems" in schema.keywords else ("items",)
     rules.enforces_only(schema, *_object_keywords(schema), *_NUMBER_KEYWORDS, *items)
     choices = [_string(rules)] if "string" in schema.types else []
-    if scalars := sorted(schema.types & _SCALARS):
+    if scalars := sorted(schema.types & UNQUOTED_SCALARS):
         bounds = {key: schema.keywords[key] for key in _NUMBER_KEYWORDS if key in schema.keywords}
         choices.append(rules.named(json_rule({**bounds, "type": scalars})))
     if "array" in schema.types:
@@ -77,7 +76,7 @@ def _can_write_keys(schema: Schema) -> bool:
 
 
 def _anything(rules: Rules) -> str:
-    scalar = rules.named(json_rule({"type": sorted(_SCALARS)}))
+    scalar = rules.named(json_rule({"type": sorted(UNQUOTED_SCALARS)}))
     nested = [_listed("[]", "SELF"), _listed("{}", f"{rules.lexeme(_KEY + ':')} SELF")]
     return rules.recursive(" | ".join([_string(rules), scalar, *nested]))
 

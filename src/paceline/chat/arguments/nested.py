@@ -8,10 +8,9 @@ from paceline.chat.arguments.base import Arguments, Reader, quoted
 from paceline.chat.lark import ANY, Rules
 from paceline.chat.scanner import Rule, escape
 from paceline.chat.schemas import OBJECT_KEYWORDS, Schema
-from paceline.sampling.json_schema import json_rule
+from paceline.sampling.json_schema import UNQUOTED_SCALARS, json_rule
 
 _KEY = r"[^<>/][^<>]{0,127}"
-_SCALARS = frozenset(("integer", "number", "boolean", "null"))
 _SCALAR = regex.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
@@ -53,7 +52,7 @@ class NestedArguments(Arguments):
     def _content(self, rules: Rules, key: str, schema: Schema) -> str:
         """An element's value, and its closing tag."""
         closing = rules.lexeme(self.closes(escape(key)))
-        if schema.types <= _SCALARS:
+        if schema.types <= UNQUOTED_SCALARS:
             return f"{rules.named(json_rule(schema.standalone))} {closing}"
         if schema.types == {"string"} and schema.constants:
             return f"{rules.lexeme('|'.join(map(escape, schema.constants)))} {closing}"
