@@ -1,4 +1,4 @@
-"""Build and run llama-server, for this CPU and from the llama.cpp that Paceline itself runs on."""
+"""Build and run llama-server, for this machine and from the llama.cpp that Paceline runs on."""
 
 import os
 import shutil
@@ -11,9 +11,11 @@ from pathlib import Path
 
 import httpx2
 
-from scripts.host import SetupError, cache_folder, locked, log, run
-from scripts.llama_source import llama_source
-from scripts.llama_wheel import Recipe
+from paceline import list_devices
+from scripts.backends import BACKEND_ARGUMENTS
+from scripts.build import cpu_flags
+from scripts.host import SetupError, cache_folder, digest, locked, log, run
+from scripts.llama_source import LLAMA_VERSION, llama_source
 
 _CMAKE_ARGUMENTS = (
     "-DCMAKE_BUILD_TYPE=Release",
@@ -24,19 +26,21 @@ _CMAKE_ARGUMENTS = (
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
 )
+_BACKEND_OF_DEVICE = {"CUDA0": "cuda", "Vulkan0": "vulkan", "MTL0": "metal"}
 
 
 def build_llama_server() -> Path:
-    """Return the program, which is compiled on first use. An interrupted build resumes."""
-    recipe = Recipe.for_backend("cpu")
-    folder = cache_folder() / "llama-server" / recipe.key
+    """Return the program, for the same back end as Paceline's. An interrupted build resumes."""
+    backends = (_BACKEND_OF_DEVICE.get(device.name) for device in list_devices())
+    arguments = (*_CMAKE_ARGUMENTS, BACKEND_ARGUMENTS[next(filter(None, backends), "cpu")])
+    folder = cache_folder() / "llama-server" / f"{LLAMA_VERSION}-{digest((cpu_flags(), arguments))}"
     program = folder / "llama-server"
-    with locked(folder.with_name(f"{recipe.key}.lock")):
+    with locked(folder.with_name(f"{folder.name}.lock")):
         if not program.exists():
             log("Compiling llama-server. This takes about 15 minutes on two cores, once.")
             source, work = llama_source(), folder / "work"
             failure = "llama-server could not be built; the reason is above."
-            run("cmake", "-S", source, "-B", work / "build", *_CMAKE_ARGUMENTS, failure=failure)
+            run("cmake", "-S", source, "-B", work / "build", *arguments, failure=failure)
             jobs = f"-j{os.cpu_count()}"
             run("cmake", "--build", work / "build", "-t", "llama-server", jobs, failure=failure)
             (work / "build/bin/llama-server").rename(program)

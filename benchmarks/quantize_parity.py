@@ -20,9 +20,9 @@ from paceline import imatrix
 from paceline.api.quantize import quantize
 from paceline.cli.quantize import quantize as quantize_command
 from paceline.hub import resolve_model
-from paceline.native.library import compute_libraries
-from scripts.host import build_once, run
-from scripts.llama_source import llama_source
+from paceline.native.bindings import LIBLLAMA_PATH
+from scripts.host import build_once, digest, run
+from scripts.llama_source import LLAMA_VERSION, llama_source
 
 CHUNKS = 20
 CASES = (
@@ -46,14 +46,14 @@ _SOURCES = (
 
 def compile_llama_quantize(scratch: Path) -> Path:
     """Compile llama-quantize without optimization, since libllama does all the heavy work."""
-    source, libraries = llama_source(), compute_libraries()[0].parent
+    source = llama_source()
     program, build_info = scratch / "llama-quantize", scratch / "build-info.cpp"
     build_info.write_text(re.sub(r"@\w+@", "0", (source / "common/build-info.cpp.in").read_text()))
     run(
         *("c++", "-std=c++17", "-pthread", "-o", program, build_info, *_SOURCES),
         *("-Iinclude", "-Iggml/include", "-Icommon", "-Ivendor", "-Isrc"),
         *("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections"),
-        *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", "-lggml-base"),
+        LIBLLAMA_PATH,
         cwd=source,
         failure="llama-quantize could not be built.",
     )
@@ -74,7 +74,9 @@ def is_identical(model: Path, case: str, work: Path, threads: int) -> bool:
     ours, theirs = work / "ours.gguf", work / "theirs.gguf"
     arguments = [*flags, str(model), str(ours), type_name, "--force", "--threads", str(threads)]
     quantize_command.main(arguments, standalone_mode=False)
-    program = build_once(f"llama-quantize/{llama_source().name}/program", compile_llama_quantize)
+    program = build_once(
+        f"llama-quantize/{LLAMA_VERSION}/{digest(LIBLLAMA_PATH)}", compile_llama_quantize
+    )
     command = [program, *flags, model, theirs, type_name, str(threads)]
     subprocess.run(command, check=True, capture_output=True)
     filecmp.clear_cache()

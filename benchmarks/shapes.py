@@ -1,11 +1,12 @@
 """Measure models with the shapes of Qwen3.5 and random weights, also at a long context.
 
-    .venv/bin/python -m benchmarks.shapes PYTHON
+    .venv/bin/python -m benchmarks.shapes [PYTHON]
 
-This compares the checkout with the Paceline that another interpreter has installed. `./dev race
-shapes` compares it with llama-server. Nobody speculates, since random weights write only noise.
+This compares the checkout with llama-server, or with the Paceline that another interpreter has
+installed. Nobody speculates there, since random weights write only noise.
 """
 
+import itertools
 import json
 import statistics
 import sys
@@ -127,13 +128,14 @@ def step_costs() -> Iterator[Row]:
 
 def main() -> None:
     parser = build_parser(__doc__)
-    parser.add_argument("python", metavar="PYTHON", help="the interpreter of the other Paceline")
+    parser.add_argument("python", nargs="?", metavar="PYTHON", help="another Paceline's Python")
     python = parser.parse_args().python
 
     def start_other(resources: ExitStack, model: Path, ctx_size: int) -> dict[str, Contender]:
         return {"other": start_paceline(resources, model, ctx_size, python)}
 
-    for title, ours, theirs, ratio in compare(Journal(), start_other):
+    rows = compare(Journal(), start_other if python else start_llama_servers)
+    for title, ours, theirs, ratio in rows if python else itertools.chain(rows, step_costs()):
         print(f"| {title} | {ours} | {theirs} | {ratio:.2f} |", flush=True)
 
 

@@ -4,7 +4,7 @@ project(paceline_kernels LANGUAGES CXX)
 include(CheckCXXCompilerFlag)
 
 set(PACELINE_SIMDE "" CACHE PATH "Emulate the x86 instruction sets with the SIMDe headers found here")
-set(PACELINE_SETS "" CACHE STRING "The vector instruction sets to compile, if not all")
+set(PACELINE_SETS "" CACHE STRING "The instruction sets to compile, if not all")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -30,7 +30,7 @@ target_include_directories(compute PUBLIC .)
 
 # Compiles variant.cpp for one instruction set, given its header in isa/ and its compiler flags.
 function(add_variant name header)
-    if(PACELINE_SETS AND NOT name IN_LIST PACELINE_SETS AND NOT name STREQUAL "portable")
+    if(PACELINE_SETS AND NOT name IN_LIST PACELINE_SETS)
         return()
     endif()
     add_library(${name} OBJECT variant.cpp)
@@ -67,4 +67,3 @@ add_library(paceline_kernels SHARED api.cpp delta_net_graph.cpp ggml_abi.cpp hoo
                                     lazy_buffers.cpp lora.cpp mapping_guard.cpp
                                     matmul_generic.cpp recurrent.cpp rowwise.cpp)
 target_link_libraries(paceline_kernels PRIVATE compute)
-install(TARGETS paceline_kernels LIBRARY DESTINATION paceline/native)

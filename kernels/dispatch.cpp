@@ -50,7 +50,10 @@ const Variant* find_variant(std::string_view name) {
 #elif defined(HAS_neon) && defined(__linux__)
     if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &neon;
 #endif
-    return name == "portable" ? &portable : nullptr;
+#ifdef HAS_portable
+    if (name == "portable") return &portable;
+#endif
+    return nullptr;
 }
 
 }  // namespace paceline

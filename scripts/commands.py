@@ -8,13 +8,15 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from scripts.backends import BACKEND_ARGUMENTS
+from scripts.check_gpu import check_gpu
 from scripts.check_install import check_install
 from scripts.check_kernels import check_kernels
 from scripts.environment import VENV, set_up
 from scripts.host import CHECKOUT, SetupError, log
-from scripts.llama_wheel import BACKEND_ARGUMENTS
 from scripts.lock_file import check_lock_file, update_lock_file
 from scripts.simde import simde_variables
+from scripts.wheel import build_wheel
 
 COMMANDS = """\
 commands:
@@ -23,9 +25,11 @@ commands:
   lint                 run ruff, mypy, import-linter and clang-format; check the lock file
   race --prompts FILE  benchmark against llama-server, which it builds
   setup [--tools]      only bring .venv up to date, with the development tools if asked
+  wheel                build a self-contained wheel, in dist/
   lock [ARGUMENTS]     update requirements.lock; arguments go to `uv pip compile`
   check-kernels        run the kernels under the sanitizers, and on an emulated Arm
-  check-install        build a wheel from git, install it, and run a real model on it
+  check-install        install the wheel and the git URL, and run a real model on each
+  check-gpu            test and benchmark a GPU, without a network; see its --help
 """
 PROGRAMS = VENV / "bin"
 TWO_WORKERS = ("-n", "2", "--dist", "loadfile")
@@ -53,7 +57,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "--backend", choices=BACKEND_ARGUMENTS, help="cpu at first; .venv remembers the choice"
+        "--backend",
+        choices=BACKEND_ARGUMENTS,
+        help="at first, the best that this machine can build; .venv remembers the choice",
     )
     parser.add_argument("--tools", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -61,7 +67,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     match options.command:
         case []:
             parser.exit(2, parser.format_help())
-        case ["setup" | "lint" | "check-kernels" | "check-install" as name, *rest]:
+        case ["setup" | "wheel" | "lint" | "check-kernels" | "check-install" as name, *rest]:
             if parser.parse_args(rest, options).command:
                 parser.error(f"{name} takes no arguments")
             options.command = [name]
@@ -69,12 +75,16 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _dispatch(command: list[str], backend: str | None, dev_tools: bool) -> None:
-    if command[0] not in ("lock", "check-install"):
+    if command[0] not in ("lock", "wheel", "check-install", "check-gpu"):
         needs_tools = command[0] in ("test", "race", "lint", "check-kernels")
-        backend = set_up(backend, dev_tools=dev_tools or needs_tools).backend
+        backend = set_up(backend, dev_tools=dev_tools or needs_tools, command=command).backend
     match command:
         case ["setup"]:
             log(f"{VENV} is ready, with the {backend} back end.")
+        case ["wheel"]:
+            build_wheel(backend)
+        case ["check-gpu", *arguments]:
+            check_gpu(backend, arguments)
         case ["lock", *arguments]:
             update_lock_file(arguments)
         case ["test", *arguments]:

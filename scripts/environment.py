@@ -1,14 +1,24 @@
 """Keep .venv up to date with the checkout, and start no program when it already is."""
 
-import hashlib
 import json
-import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from scripts.host import CHECKOUT, create_venv, is_missing_or_empty, locked, log, run, run_uv
-from scripts.llama_wheel import Recipe, cached_wheel, require_compiler
+from scripts.backends import choose_backend
+from scripts.build import Recipe, build_libs, replace_folder, require_compiler
+from scripts.host import (
+    CHECKOUT,
+    create_venv,
+    digest,
+    is_missing_or_empty,
+    locked,
+    log,
+    run,
+    run_uv,
+)
 from scripts.lock_file import LOCK_FILE, PYPROJECT, pinned_version
+from scripts.prefetch import prefetching
 
 _STATE_FILE = "dev-state.json"
 _FAILURE = "Paceline could not be installed; fix the error above and run this again."
@@ -28,97 +38,79 @@ VENV = choose_venv(CHECKOUT)
 class State:
     """What .venv was last set up for. The digests stay empty until an installation succeeds."""
 
-    backend: str = "cpu"
+    backend: str = ""
     dev_tools: bool = False
     dependencies: str = ""
-    """A digest of the lock file and the recipe of llama-cpp-python."""
+    """A digest of pyproject.toml, the lock file and the checkout's location."""
     kernels: str = ""
-    """A digest of the files that the editable install is built from, and of their paths."""
+    """A digest of the kernels' source, their instruction sets and the recipe of libllama."""
 
 
-def set_up(backend: str | None, *, dev_tools: bool = False) -> State:
-    """Bring .venv up to date. It keeps its dev tools, and its back end unless one is given."""
+def set_up(backend: str | None, *, dev_tools: bool = False, command: Sequence[str] = ()) -> State:
+    """Bring .venv up to date. It keeps its dev tools, and its back end unless one is given.
+
+    If there is anything to compile, the model that `command` names is downloaded meanwhile.
+    """
     current = _read_state()
-    if current == _wanted_state(current, backend, dev_tools):
+    if current.backend and current == _wanted_state(current, backend, dev_tools):
         return current
     with locked(CHECKOUT / "build/dev.lock"):
         current = _read_state()  # The previous holder of the lock may have done the work.
         wanted = _wanted_state(current, backend, dev_tools)
         if current != wanted:
-            _install(wanted, rebuild_kernels=current.kernels != wanted.kernels)
+            _install(current, wanted, command)
         return wanted
 
 
-def ccache_variables(source_root: Path) -> dict[str, str]:
-    """Variables that let builds of the kernels share object files, if ccache is installed.
-
-    The build folder is at a fixed place inside the source, and ccache makes the paths under
-    `source_root` relative to it. So copies of the source in different folders share cache entries.
-    """
-    if not shutil.which("ccache"):
-        return {}
-    return {
-        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
-        "CCACHE_BASEDIR": str(source_root.resolve()),
-        "SKBUILD_BUILD_DIR": "build/kernels",
-    }
-
-
 def _wanted_state(current: State, backend: str | None, dev_tools: bool) -> State:
-    backend = backend or current.backend
+    backend = backend or current.backend or choose_backend()
+    dev_tools = dev_tools or current.dev_tools
+    sources = sorted(path for path in (CHECKOUT / "kernels").rglob("*") if path.is_file())
     return State(
         backend=backend,
-        dev_tools=dev_tools or current.dev_tools,
-        dependencies=_digest([LOCK_FILE], Recipe.for_backend(backend).key),
-        kernels=_digest([PYPROJECT, *sorted((CHECKOUT / "kernels").rglob("*"))]),
+        dev_tools=dev_tools,
+        dependencies=digest([CHECKOUT, PYPROJECT.read_bytes(), LOCK_FILE.read_bytes()]),
+        kernels=digest([Recipe.for_backend(backend), dev_tools, *map(Path.read_bytes, sources)]),
     )
 
 
-def _install(wanted: State, rebuild_kernels: bool) -> None:
+def _install(current: State, wanted: State, command: Sequence[str]) -> None:
     """Update .venv in place, so that packages which the user added stay."""
     require_compiler()
-    # The wheel comes first, so that a failed build leaves a working environment as it is.
-    wheel = cached_wheel(Recipe.for_backend(wanted.backend))
     log(f"Setting up {VENV} for the {wanted.backend} back end.")
-    _write_state(State(wanted.backend, wanted.dev_tools))  # This also marks the folder as ours.
+    _write_state(current)  # This marks the folder as ours.
     python = create_venv(VENV)
     if len(libraries := sorted(VENV.glob("lib/python*"))) > 1:
         names = " and ".join(library.name for library in libraries)
         log(f"{VENV} has packages for {names}; reinstall any that you added for an older one.")
-
-    install = ("pip", "install", "--python", python, "--constraints", LOCK_FILE.name, wheel)
+    install = ("pip", "install", "--python", python, "--constraints", LOCK_FILE.name)
     dependencies = ("--requirements", PYPROJECT.name)
-    if rebuild_kernels:
-        log("Installing Paceline and compiling its kernels.")
+    run_uv(*install, *dependencies, "--compile-bytecode", failure=_FAILURE)
+
+    prebuilt = VENV / "share/paceline_libs"  # CMakeLists.txt looks here in an editable install
+    built = None
+    if current.kernels != wanted.kernels:
+        with prefetching(python, command):
+            kernels = "supported" if wanted.dev_tools else "fastest"
+            built = build_libs(Recipe.for_backend(wanted.backend), kernels)
+    # Only now, so that a failed build leaves a working environment as it is.
+    _write_state(State(wanted.backend, wanted.dev_tools))
+    if built:
+        replace_folder(prebuilt, built)
     run_uv(
-        *(*install, "--compile-bytecode"),
-        *(("--editable", ".") if rebuild_kernels else dependencies),
-        env=ccache_variables(CHECKOUT),
+        *(*install, "--editable", ".", "--reinstall-package", "paceline", "--compile-bytecode"),
+        *("--config-setting", f"cmake.define.PACELINE_PREBUILT={prebuilt}"),
         failure=_FAILURE,
     )
     if wanted.dev_tools:
         log("Installing the development tools.")
         # pip installs torch, so that pip's configuration can choose a build without CUDA.
         torch = f"torch=={pinned_version('torch')}"
-        run(
-            python,
-            "-m",
-            "pip",
-            "install",
-            "-qq",
-            "--no-deps",
-            "--no-compile",
-            torch,
-            failure=_FAILURE,
-        )
+        pip = (python, "-m", "pip", "install", "-qq", "--no-deps", "--no-compile")
+        run(*pip, torch, failure=_FAILURE)
         # These packages are not byte-compiled, because the tests import little of them.
         run_uv(*install, *dependencies, "--extra", "dev", failure=_FAILURE)
     _write_state(wanted)
-
-
-def _digest(paths: list[Path], context: str = "") -> str:
-    files = [(str(path), path.read_bytes()) for path in paths if path.is_file()]
-    return hashlib.sha256(repr((context, files)).encode()).hexdigest()
 
 
 def _read_state() -> State:

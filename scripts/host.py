@@ -1,6 +1,7 @@
 """What every part of `./dev` needs: the cache folder, subprocesses, file locks and uv."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 import subprocess
@@ -51,6 +52,11 @@ def locked(path: Path) -> Iterator[None]:
             log(f"Waiting for another ./dev, which holds {path}.")
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def digest(value: object) -> str:
+    """Hash a value's `repr`, to name what is built from it."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def is_missing_or_empty(path: Path) -> bool:

@@ -21,6 +21,10 @@ def pinned_version(package: str) -> str:
     return next(pin.removeprefix(prefix) for pin in _requirements() if pin.startswith(prefix))
 
 
+def runtime_requirements() -> list[str]:
+    return _project()["dependencies"]
+
+
 def update_lock_file(uv_arguments: list[str]) -> None:
     """Resolve pyproject.toml again. Locked versions stay unless they are ruled out or upgraded."""
     oldest_python = _project()["requires-python"].removeprefix(">=")
@@ -46,9 +50,8 @@ def _header() -> str:
 
 
 def _requirements() -> list[str]:
-    project = _project()
-    extras = project["optional-dependencies"].values()
-    return project["dependencies"] + [requirement for extra in extras for requirement in extra]
+    extras = _project()["optional-dependencies"].values()
+    return runtime_requirements() + [requirement for extra in extras for requirement in extra]
 
 
 def _project() -> dict[str, Any]:

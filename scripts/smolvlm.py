@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from scripts.host import build_once, log, run
-from scripts.llama_source import llama_source
+from scripts.llama_source import LLAMA_VERSION, llama_source
 
 REPOSITORY = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MODEL, PROJECTOR = "SmolVLM-256M-Instruct-Q8_0.gguf", "mmproj-SmolVLM-256M-Instruct-F16.gguf"
@@ -18,7 +18,7 @@ CONVERTER_FLAGS = {MODEL: ["--outtype=q8_0"], PROJECTOR: ["--outtype=f16", "--mm
 
 def converted_smolvlm() -> tuple[Path, Path]:
     """Return the text model and its projector, which are converted on first use."""
-    folder = build_once(f"smolvlm/{llama_source().name}", _convert)
+    folder = build_once(f"smolvlm/{LLAMA_VERSION}", _convert)
     return folder / MODEL, folder / PROJECTOR
 
 

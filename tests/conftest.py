@@ -37,7 +37,8 @@ take_own_cores()
 # A shell starts background jobs with SIGINT ignored, which child processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Exactness is the CPU's, so a GPU is hidden from ggml and torch, here and in child processes.
-os.environ |= {"CUDA_VISIBLE_DEVICES": "", "GGML_DISABLE_VULKAN": "1", "GGML_METAL_DEVICES": "0"}
+if not os.environ.get("PACELINE_TEST_GPU"):
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GGML_DISABLE_VULKAN="1", GGML_METAL_DEVICES="0")
 
 
 @pytest.fixture(scope="module")

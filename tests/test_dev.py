@@ -7,28 +7,30 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 
+from paceline.native.bindings import LLAMA_CPP_PYTHON
 from paceline.storage import cache_folder
-from scripts import environment, host, llama_wheel, lock_file, simde
+from scripts import backends, build, environment, host, lock_file, prefetch, simde
+from scripts.build import Recipe, build_libs
 from scripts.check_install import parse_exact_reply
 from scripts.commands import parse
 from scripts.host import SetupError
-from scripts.llama_wheel import Recipe, cached_wheel
 
 REAL_CACHE = host.cache_folder()
-COMPILE = "compile -DGGML_RPC=on"
-EDITABLE, DEPENDENCIES, DEV_TOOLS = "editable install", "dependencies", "dev tools"
+DEPENDENCIES, EDITABLE, DEV_TOOLS = "dependencies", "editable install", "dev tools"
+LIBLLAMA, KERNELS = "compile libllama", "compile the kernels"
+EVERYTHING = [DEPENDENCIES, LIBLLAMA, KERNELS, EDITABLE]
+ALL_BUT_LIBLLAMA = [DEPENDENCIES, KERNELS, EDITABLE]
 
 
 class FakeInstallers:
-    """Stands in for uv and pip, and records the steps that they are asked to run."""
+    """Stands in for uv, pip and CMake, and records the steps that they are asked to run."""
 
     def __init__(self):
         self.steps = []
+        self.configuration = ()
         self.failing_step = None
         self.during_compile = lambda: None
 
@@ -37,15 +39,21 @@ class FakeInstallers:
         (folder / "bin/python").touch()
         return folder / "bin/python"
 
-    def run_pip(self, *command, failure, env=None):
-        if "wheel" not in command:
-            return self._record(command[-1].partition("==")[0], failure)
-        assert "--no-cache-dir" in command
-        folder = Path(command[command.index("--wheel-dir") + 1])
-        folder.mkdir()
-        (folder / "llama.whl").touch()
-        self.during_compile()
-        return self._record(f"compile {env['CMAKE_ARGS']}", failure)
+    def run_pip(self, *command, failure):
+        self._record(command[-1].partition("==")[0], failure)
+
+    def run_cmake(self, *command, failure, env):
+        match command[1:]:
+            case ["-S", *_]:
+                self.configuration = command
+            case ["--build", _]:
+                self.during_compile()
+                self._record(LIBLLAMA, failure)
+            case ["--build", *_]:
+                self._record(KERNELS, failure)
+            case ["--install", *_, component, "--prefix", prefix]:
+                (prefix / "paceline_libs").mkdir(exist_ok=True)
+                (prefix / "paceline_libs" / component).touch()
 
     def run_uv(self, *arguments, failure, env=None):
         assert "requirements.lock" in arguments
@@ -73,18 +81,22 @@ def private_cache(tmp_path, monkeypatch):
 def tools(tmp_path, monkeypatch):
     """Fake installers for a checkout in `tmp_path`."""
     tools = FakeInstallers()
-    (tmp_path / "kernels").mkdir()
-    (tmp_path / "pyproject.toml").write_text("first")
-    (tmp_path / "requirements.lock").write_text("first")
+    for folder in ("kernels", "libllama"):
+        (tmp_path / folder).mkdir()
+    for name in ("pyproject.toml", "requirements.lock", "CMakeLists.txt"):
+        (tmp_path / name).write_text("first")
     use_checkout(monkeypatch, tmp_path)
+    monkeypatch.setattr(environment, "choose_backend", lambda: "cpu")
     monkeypatch.setattr(environment, "run_uv", tools.run_uv)
-    for module in (environment, llama_wheel):
-        monkeypatch.setattr(module, "run", tools.run_pip)
-        monkeypatch.setattr(module, "create_venv", tools.create_venv)
+    monkeypatch.setattr(environment, "run", tools.run_pip)
+    monkeypatch.setattr(environment, "create_venv", tools.create_venv)
+    monkeypatch.setattr(build, "run", tools.run_cmake)
+    monkeypatch.setattr(build, "_build_tools", lambda: tmp_path)
     return tools
 
 
 def use_checkout(monkeypatch, checkout):
+    monkeypatch.setattr(build, "CHECKOUT", checkout)
     monkeypatch.setattr(environment, "CHECKOUT", checkout)
     monkeypatch.setattr(environment, "VENV", environment.choose_venv(checkout))
     monkeypatch.setattr(environment, "PYPROJECT", checkout / "pyproject.toml")
@@ -92,10 +104,12 @@ def use_checkout(monkeypatch, checkout):
 
 
 def test_the_recipe_follows_the_pin_the_back_end_and_the_users_arguments(monkeypatch):
-    assert Recipe.for_backend("cpu").version == version("llama-cpp-python")
-    assert Recipe.for_backend("cpu").cmake_arguments == "-DGGML_RPC=on"
-    monkeypatch.setenv("CMAKE_ARGS", " -DA=1 ")
-    assert Recipe.for_backend("cuda").cmake_arguments == "-DGGML_RPC=on -DGGML_CUDA=on -DA=1"
+    cpu = Recipe.for_backend("cpu")
+    assert cpu.key.startswith(f"{LLAMA_CPP_PYTHON}-")
+    assert cpu.cmake_arguments == ("-DGGML_NATIVE=ON", "-DGGML_METAL=OFF")
+    monkeypatch.setenv("CMAKE_ARGS", " -DA='1 2' ")
+    wheel = Recipe.for_backend("cuda", is_native=False)
+    assert wheel.cmake_arguments == ("-DGGML_NATIVE=OFF", "-DGGML_CUDA=ON", "-DA=1 2")
 
 
 @pytest.mark.parametrize("field", [field.name for field in dataclasses.fields(Recipe)])
@@ -105,43 +119,93 @@ def test_every_part_of_the_recipe_is_in_the_key(field):
     assert recipe.key != dataclasses.replace(recipe, **{field: "other"}).key
 
 
-def test_two_checkouts_at_once_compile_one_wheel(tools, monkeypatch, capsys):
+def test_two_builds_at_once_compile_libllama_once(tools, monkeypatch):
     second_is_waiting = threading.Event()
     monkeypatch.setattr(host, "log", lambda message: second_is_waiting.set())
     tools.during_compile = lambda: second_is_waiting.wait(60)
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(cached_wheel, [Recipe.for_backend("cpu")] * 2)
-    assert first == second
-    assert first.is_file()
-    assert first.is_relative_to(cache_folder())
-    assert tools.steps == [COMPILE]
-    assert "9 minutes" in capsys.readouterr().err
+        list(pool.map(build_libs, [Recipe.for_backend("cpu")] * 2, ["fastest"] * 2))
+    assert sorted(tools.steps) == [LIBLLAMA, KERNELS, KERNELS]
 
 
 def test_only_what_changed_is_redone(tools, tmp_path):
-    assert tools.set_up() == [COMPILE, EDITABLE]
+    assert tools.set_up() == EVERYTHING
+    assert "-DPACELINE_KERNELS=fastest" in tools.configuration
+    installed = (tmp_path / ".venv/share/paceline_libs").iterdir()
+    assert sorted(path.name for path in installed) == ["kernels", "libllama"]
     assert tools.set_up() == []
     (tmp_path / "kernels/tile.h").write_text("// new")
-    assert tools.set_up() == [EDITABLE]
-    (tmp_path / "requirements.lock").write_text("second")
-    assert tools.set_up() == [DEPENDENCIES]
-    assert tools.set_up("cuda") == [f"{COMPILE} -DGGML_CUDA=on", DEPENDENCIES]
-    assert tools.set_up("cpu") == [DEPENDENCIES]
-    assert tools.set_up(dev_tools=True) == [DEPENDENCIES, "torch", DEV_TOOLS]
+    assert tools.set_up() == ALL_BUT_LIBLLAMA
+    for name in ("requirements.lock", "pyproject.toml"):
+        (tmp_path / name).write_text("second")
+        assert tools.set_up() == [DEPENDENCIES, EDITABLE]
+    assert tools.set_up("cuda") == EVERYTHING
+    assert tools.set_up("cpu") == ALL_BUT_LIBLLAMA
+    (tmp_path / "libllama/requirements.txt").write_text("another pin")
+    assert tools.set_up() == EVERYTHING
+    assert tools.set_up(dev_tools=True) == [*ALL_BUT_LIBLLAMA, "torch", DEV_TOOLS]
+    assert "-DPACELINE_KERNELS=supported" in tools.configuration
     assert tools.set_up() == []
-    (tmp_path / "pyproject.toml").write_text("second")
-    assert tools.set_up() == [EDITABLE, "torch", DEV_TOOLS]
     (tmp_path / ".venv/bin/python").unlink()
-    assert tools.set_up() == [EDITABLE, "torch", DEV_TOOLS]
+    assert tools.set_up() == [*ALL_BUT_LIBLLAMA, "torch", DEV_TOOLS]
+
+
+@pytest.mark.parametrize(
+    ("programs", "expected"),
+    [
+        ({}, "cpu"),
+        ({"nvcc": ""}, "cpu"),
+        ({"nvidia-smi": "echo GPU 0: RTX"}, "cpu"),
+        ({"nvidia-smi": "echo GPU access blocked; exit 9", "nvcc": ""}, "cpu"),
+        ({"nvidia-smi": "echo GPU 0: RTX", "nvcc": ""}, "cuda"),
+        ({"vulkaninfo": "echo PHYSICAL_DEVICE_TYPE_DISCRETE_GPU"}, "cpu"),
+        ({"vulkaninfo": "echo PHYSICAL_DEVICE_TYPE_DISCRETE_GPU", "glslc": ""}, "vulkan"),
+        ({"vulkaninfo": "echo PHYSICAL_DEVICE_TYPE_CPU", "glslc": ""}, "cpu"),
+    ],
+)
+def test_a_gpus_back_end_needs_the_gpu_and_its_tools(
+    programs, expected, tmp_path, monkeypatch, capsys
+):
+    for name, script in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    for header in ("vulkan/vulkan.hpp", "spirv/unified1/spirv.hpp"):
+        (tmp_path / "include" / header).mkdir(parents=True)
+    monkeypatch.setenv("VULKAN_SDK", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(backends, "is_apple_silicon", lambda: False)
+    assert backends.choose_backend() == expected
+    assert f"the {expected} back end, since" in capsys.readouterr().err
+    monkeypatch.setattr(backends, "is_apple_silicon", lambda: True)
+    assert backends.choose_backend() == "metal"
+
+
+@pytest.mark.parametrize(
+    ("line", "model"),
+    [
+        ("run owner/repo Hello", "owner/repo"),
+        ("serve owner/repo:Q8_0 --port 1", "owner/repo:Q8_0"),
+        ("run owner/repo --offline", None),
+        ("run owner/repo -hff other.gguf", None),
+        ("run -md owner/draft model.gguf", None),
+        ("run models/model.gguf", None),
+        ("run tests/support:Q8_0", None),
+        ("test owner/repo", None),
+        ("run", None),
+    ],
+)
+def test_only_a_plainly_named_repository_is_downloaded_early(line, model, monkeypatch):
+    monkeypatch.chdir(host.CHECKOUT)
+    assert prefetch.model_to_prefetch(line.split()) == model
 
 
 def test_a_moved_checkout_is_installed_again(tools, tmp_path, tmp_path_factory, monkeypatch):
     tools.set_up()
     moved = tmp_path_factory.mktemp("moved")
-    for name in (".venv", "pyproject.toml", "requirements.lock"):
+    for name in (".venv", "libllama", "CMakeLists.txt", "pyproject.toml", "requirements.lock"):
         (tmp_path / name).rename(moved / name)
     use_checkout(monkeypatch, moved)
-    assert tools.set_up() == [EDITABLE]
+    assert tools.set_up() == [DEPENDENCIES, EDITABLE]
 
 
 def test_a_venv_that_something_else_made_is_left_alone(tools, tmp_path, monkeypatch):
@@ -150,7 +214,7 @@ def test_a_venv_that_something_else_made_is_left_alone(tools, tmp_path, monkeypa
     theirs = tmp_path / ".venv/pyvenv.cfg"
     theirs.write_text("uv = 1")
     use_checkout(monkeypatch, tmp_path)
-    assert tools.set_up() == [COMPILE, EDITABLE]
+    assert tools.set_up() == EVERYTHING
     assert environment.choose_venv(tmp_path) == environment.VENV == tmp_path / "build/venv"
     assert list(theirs.parent.iterdir()) == [theirs]
 
@@ -185,23 +249,23 @@ def test_the_back_end_is_remembered_even_if_the_installation_fails(tools):
     with pytest.raises(SetupError):
         tools.set_up("vulkan")
     tools.failing_step = None
-    assert tools.set_up() == [EDITABLE]
+    assert tools.set_up() == ALL_BUT_LIBLLAMA
     assert tools.set_up("vulkan") == []
 
 
-def test_a_failed_build_leaves_no_wheel_and_the_old_environment(tools):
+def test_a_failed_build_caches_nothing_and_leaves_the_old_environment(tools):
     tools.set_up()
-    tools.failing_step = f"{COMPILE} -DGGML_CUDA=on"
-    with pytest.raises(SetupError, match=r"could not be built with .*CUDA"):
+    tools.failing_step = LIBLLAMA
+    with pytest.raises(SetupError, match="CUDA=ON failed"):
         tools.set_up("cuda")
-    assert len(list(cache_folder().rglob("*.whl"))) == 1
+    assert len(list(cache_folder().rglob("libllama/*/libllama"))) == 1
     assert tools.set_up() == []
 
 
 def test_the_lock_file_holds_only_pins():
     """A URL or a path would tie it to the machine on which it was written."""
     _, *lines = lock_file.LOCK_FILE.read_text().splitlines()
-    assert f"llama-cpp-python=={version('llama-cpp-python')}" in lines
+    assert f"torch=={lock_file.pinned_version('torch')}" in lines
     assert [line for line in lines if not re.fullmatch(r"[\w-]+==[\w.]+( ; [^/]+)?", line)] == []
 
 

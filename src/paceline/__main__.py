@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sys
 from typing import NoReturn
 
 from paceline.cli import EXIT_INTERRUPTED
+from paceline.errors import PacelineError
 
 
 def main() -> NoReturn:
@@ -13,7 +15,10 @@ def main() -> NoReturn:
     handler = signal.getsignal(signal.SIGINT)
     if handler is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda *_: os._exit(EXIT_INTERRUPTED))
-    from paceline.cli.main import main as run_command
+    try:
+        from paceline.cli.main import main as run_command
+    except PacelineError as error:  # libllama cannot be loaded
+        sys.exit(f"Error: {error}")
 
     signal.signal(signal.SIGINT, handler)
     run_command()

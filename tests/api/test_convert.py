@@ -1,13 +1,11 @@
 """`paceline convert`. The converter itself is tested in tests/conversion."""
 
 import json
-from contextlib import closing
 from unittest import mock
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from llama_cpp import Llama
 
 from paceline.api.convert import convert
 from paceline.cli.convert import convert as command
@@ -150,10 +148,8 @@ def test_berts_embeddings_agree_with_a_reference(tmp_path, pooling, modules, row
     tokens = [TOKENS.index(text) for text in ("[CLS]", "the", "fox", "##es", ".", "[SEP]")]
     rows = reference_rows(weights, tokens)
     [path] = convert(tmp_path / "bert").paths
-    options = {"n_ctx": 64, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
-    with closing(Llama(str(path), embedding=True, **options)) as model:
-        assert model.tokenize(b"The FOXES.") == tokens
-        found = model.embed("The FOXES.")
+    assert stock.tokenize(path, "The FOXES.") == tokens
+    found = stock.embedding(path, tokens)
     np.testing.assert_allclose(found, rows.mean(0) if row == "mean" else rows[row], atol=0.02)
 
 

@@ -11,6 +11,7 @@ import pytest
 from paceline.conversion import quantize as quantizer
 from paceline.errors import ResourceError
 from paceline.hub import list_models, pull, resolve_model
+from scripts.host import CHECKOUT
 from support.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -131,3 +132,20 @@ def test_memory_does_not_grow_with_a_tensor(folder, monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < tensor_bytes / 2
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_a_model_is_downloaded_before_libllama_exists(hub, folder, tiny, kind):
+    if kind == "gguf":
+        hub.add("owner/tiny", {"tiny-Q8_0.gguf": tiny().read_bytes()})
+    else:
+        hub.add_folder("owner/tiny", folder)
+    script = (
+        "import runpy, sys; sys.modules['paceline_libs'] = None;"
+        "runpy.run_module('scripts.prefetch', run_name='__main__')"
+    )
+    subprocess.run([sys.executable, "-c", script, "owner/tiny"], cwd=CHECKOUT, check=True)
+    assert any(name.endswith(kind) for name in hub.fetched())
+    hub.requests.clear()
+    assert resolve_model("owner/tiny").is_file()
+    assert hub.fetched() == []

@@ -3,13 +3,13 @@
 import ctypes
 import math
 
-import llama_cpp as llama
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import LLM
+from paceline.native.library import llama
 from paceline.options import RequestOptions
 from paceline.sampling.sampler import Sampler
 from support.tiny_models import FAVOURITES, FIRST_BYTE, VOCABULARY_SIZE

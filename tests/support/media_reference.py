@@ -26,9 +26,8 @@ def reference_logits(model_path, projector_path, parts, **projector_params):
 class _Evaluator:
     def __init__(self, stack, model_path, projector_path, projector_params):
         # OpenMP counts the cores when it is loaded, which must follow the workers' choice of them.
-        from llama_cpp import mtmd_cpp as mtmd
-
         from paceline.native.library import llama
+        from paceline.native.projector import mtmd
 
         self._stack, self._llama, self._mtmd = stack, llama, mtmd
         params = llama.llama_model_default_params()

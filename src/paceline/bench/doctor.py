@@ -1,6 +1,5 @@
 """Describes this installation and machine, tests them with a tiny model, and gives advice."""
 
-import importlib.metadata
 import platform
 import shutil
 import tempfile
@@ -14,6 +13,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 import paceline
 from paceline.api.llm import LLM
 from paceline.errors import PacelineError
+from paceline.native.bindings import LLAMA_CPP_PYTHON
 from paceline.native.devices import list_devices, unusable_gpu_advice
 from paceline.native.host import available_memory, default_threads
 from paceline.native.kernels import kernel_library
@@ -40,7 +40,7 @@ def diagnose() -> Diagnosis:
     passed, outcome = _run_self_test()
     facts = {
         "Paceline": paceline.__version__,
-        "llama-cpp-python": importlib.metadata.version("llama-cpp-python"),
+        "llama-cpp-python": LLAMA_CPP_PYTHON,
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "Back end": ", ".join(backends) or "CPU",
         **{each.name: f"{each.description}, {format_size(each.total_bytes)}" for each in devices},
@@ -61,8 +61,7 @@ def _advise(passed: bool) -> list[str]:
         advice.append("The self-test failed; please report that as a bug, with this output.")
     if library.mismatch:
         advice.append(
-            f"Paceline's kernels cannot be used ({library.mismatch}); install Paceline again, so "
-            "that it gets the llama-cpp-python that it names."
+            f"Paceline's kernels cannot be used ({library.mismatch}); install Paceline again."
         )
     elif library.instruction_sets[0] == "portable":
         advice.append("This CPU has no fast kernels; `--kernels stock` is faster, but not exact.")
@@ -83,7 +82,7 @@ def _free_bytes(path: Path) -> int:
 def _run_self_test() -> tuple[bool, str]:
     """Let a tiny model draft for itself. Return whether all was well, and what happened."""
     with tempfile.TemporaryDirectory() as folder:
-        _write_tiny_model(path := Path(folder, "tiny.gguf"))
+        write_tiny_model(path := Path(folder, "tiny.gguf"))
         try:
             with LLM(path, spec_draft_model=path, spec_adaptive=False, ctx_size=256) as llm:
                 plain, drafted = (
@@ -109,7 +108,7 @@ def _run_self_test() -> tuple[bool, str]:
     return True, "the same tokens and logprobs with and without speculation"
 
 
-def _write_tiny_model(path: Path) -> None:
+def write_tiny_model(path: Path) -> None:
     """Write a Llama model with random Q8_0 weights, and a token for each byte."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(256)

@@ -13,9 +13,11 @@ from paceline.hub.cache import RepoCache
 from paceline.hub.names import is_untagged_source, parse_name, scan_folder
 from paceline.hub.resolve import (
     ModelQuery,
+    find_in_snapshot,
     is_offline,
     not_cached_error,
     obtain_model,
+    parse_query,
     query_hub,
     resolve_model,
 )
@@ -57,6 +59,21 @@ def read_original(
                 "that it was made from, whose adapters fit the GGUF file too."
             )
         return read(scan_folder(location))
+
+
+def download_without_converting(name: str) -> None:
+    """Download the files that `resolve_model` needs for a repository. This needs no libllama."""
+    location, query = parse_query(name, None, None, offline=False, progress=False)
+    if not isinstance(location, RepoCache) or query.offline:
+        return
+    if any(find_in_snapshot(snapshot, query) for snapshot in location.snapshots()):
+        return
+    revision = query_hub(location, None, progress=False)
+    if list_candidates(revision, draft=False):
+        obtain_model(revision, query)
+    else:
+        read_checkpoint(revision)
+    location.set_main(revision.commit)
 
 
 def resolve_unquantized(

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import xxhash
 from pydantic import BaseModel
 
+from paceline.native.bindings import LIBLLAMA_PATH, LLAMA_CPP_PYTHON
 from paceline.native.context import Context
 from paceline.native.kernels import ARITHMETIC
-from paceline.native.library import compute_libraries, llama
 from paceline.storage import cache_folder
 
 # The version of libllama's format for sequence states. When it changes, old files need migrating.
@@ -47,8 +47,8 @@ class CacheFingerprint(BaseModel, defer_build=True):
     def of(cls, context: Context) -> "CacheFingerprint":
         model, options = context.model, context.options
         kernels = f"paceline {ARITHMETIC}" if model.kernels else "stock"
-        with contextlib.ExitStack() as files:
-            build = digest([files.enter_context(each.open("rb")) for each in compute_libraries()])
+        with LIBLLAMA_PATH.open("rb") as library:  # ggml runs the operators that our kernels lack
+            build = digest([library])
         model_digest = digest(model.open_files.files)
         model.open_files.check()
         return cls(
@@ -64,7 +64,7 @@ class CacheFingerprint(BaseModel, defer_build=True):
                 **_long_rope_layout(context),
             },
             kernels="gpu" if model.on_gpu else kernels,
-            build=f"llama-cpp-python {llama.__version__} {build}",
+            build=f"llama-cpp-python {LLAMA_CPP_PYTHON} {build}",
         )
 
     @property

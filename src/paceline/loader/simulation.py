@@ -106,7 +106,9 @@ def choose_kernels(files: ModelFiles, options: LoadOptions) -> str:
     if options.kernels != "auto":
         if options.kernels not in available:
             raise OptionError(
-                f"This CPU cannot run the {options.kernels} kernels; it has {', '.join(available)}."
+                f"This CPU or this build lacks the {options.kernels} kernels, and has "
+                f"{', '.join(available)}. A build with CMAKE_ARGS=-DPACELINE_KERNELS=all has "
+                "all that the CPU can run."
             )
         return options.kernels
 

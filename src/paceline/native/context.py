@@ -19,6 +19,7 @@ from paceline.native.log import CapturedLog, capture_log
 from paceline.native.memory import Memory
 from paceline.native.model import Model
 from paceline.native.params import context_params
+from paceline.native.threadpool import thread_pool
 from paceline.options import LoadOptions
 
 _get_logits = bind("llama_get_logits", ctypes.c_void_p, ctypes.c_void_p)
@@ -89,6 +90,7 @@ class Context:
         self.snapshots: int = llama.llama_n_rs_seq(self._handle)
         self.max_batch_tokens: int = llama.llama_n_ubatch(self._handle)
         self.max_outputs: int = params.n_outputs_max
+        self._threads: int = max(params.n_threads, params.n_threads_batch)
         self._has_run = False
         self._logits: Logits = np.empty((0, model.vocabulary.size), np.float32)
         self._logits_address = 0
@@ -218,7 +220,8 @@ class Context:
         # The logits are wrong if a mapped file changes before or during the forward pass.
         if self.model.is_mapped:
             self.model.open_files.check()
-        with CapturedLog() as log:
+        with thread_pool.lock, CapturedLog() as log:
+            thread_pool.attach(self._handle, self._threads)
             status = compute(self._handle, self._batch.fill(spans))
             if self.model.on_gpu:  # It works asynchronously, and callers time their passes.
                 llama.llama_synchronize(self._handle)

@@ -129,7 +129,8 @@ def unusable_gpu_advice() -> str | None:
     for device_file, (vendor, backend) in _GPU_SIGNS.items():
         if Path(device_file).exists():
             return (
-                f"{vendor} GPU is present, but this build of llama-cpp-python cannot use it; "
-                f"run `./dev setup --backend {backend}`, or pass device=cpu to silence this."
+                f"{vendor} GPU is present, but this build of Paceline cannot use it; install the "
+                f"{backend} wheel or run `./dev setup --backend {backend}`, or pass device=cpu to "
+                "silence this."
             )
     return None

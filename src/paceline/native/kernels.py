@@ -1,8 +1,6 @@
 """The Python interface to Paceline's CPU kernels, the library that is built from `kernels/`."""
 
 import ctypes
-import importlib.resources
-import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from paceline.errors import PacelineError
 from paceline.native.arrays import Tokens
+from paceline.native.bindings import KERNELS_PATH
 from paceline.native.library import address_of, bind_holding_gil, llama
 
 # Fastest first.
@@ -90,13 +88,7 @@ class KernelLibrary:
 @cache
 def kernel_library() -> KernelLibrary:
     """Load the kernel library that is installed with the package, once."""
-    name = "libpaceline_kernels" + (".dylib" if sys.platform == "darwin" else ".so")
-    path = Path(str(importlib.resources.files("paceline.native") / name))
-    if not path.exists():
-        raise PacelineError(
-            f"This installation lacks {name}; install Paceline with pip to build it."
-        )
-    return KernelLibrary(path)
+    return KernelLibrary(KERNELS_PATH)
 
 
 class Kernels:

@@ -1,17 +1,13 @@
-"""Loading libllama and ggml once for the process, and declaring their functions."""
+"""Initializing libllama once for the process, and declaring its functions."""
 
 import ctypes
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import llama_cpp
-
+from paceline.native.bindings import llama as llama
 from paceline.native.log import install_log
 
-llama = llama_cpp
-# A lookup in libllama also searches the ggml libraries that it links.
-_handle: ctypes.CDLL = llama_cpp.llama_cpp._lib
+_handle: ctypes.CDLL = llama._lib
 
 
 def bind(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
@@ -38,12 +34,6 @@ def address_of(name: str) -> int:
         return ctypes.cast(_handle[name], ctypes.c_void_p).value or 0
     except AttributeError:
         return 0
-
-
-def compute_libraries() -> list[Path]:
-    """Return the files of ggml's CPU backend, which runs the operators that our kernels lack."""
-    folder = Path(_handle._name).parent
-    return sorted(path for path in folder.glob("*ggml-cpu*") if path.suffix in (".so", ".dylib"))
 
 
 install_log()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-import llama_cpp
+from paceline.native.bindings import llama
 
 logger = logging.getLogger("paceline.llama")
 
@@ -89,12 +89,9 @@ def _on_log_message(level: int, raw: bytes, _user_data: object) -> None:
     logger.log(_LEVELS.get(level, logging.DEBUG), "%s", text)
 
 
-_callback = llama_cpp.llama_log_callback(_on_log_message)
+_callback = llama.llama_log_callback(_on_log_message)
 
 
-def install_log(set_log: Callable[..., None] = llama_cpp.llama_log_set) -> None:
-    """Send a native library's log to Python's logging, through its callback setter `set_log`.
-
-    This replaces llama-cpp-python's callback, which mixes up the levels and hides errors.
-    """
+def install_log(set_log: Callable[..., None] = llama.llama_log_set) -> None:
+    """Send a native library's log to Python's logging, through its callback setter `set_log`."""
     set_log(_callback, None)

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.errors import ModelError, PacelineError
+from paceline.native.bindings import LLAMA_CPP_PYTHON
 from paceline.native.child_process import ChildError, call_in_child
 from paceline.native.context import Context
 from paceline.native.embedding import EmbeddingContext
 from paceline.native.head import HeadContext
 from paceline.native.header import ModelFiles, read_headers
 from paceline.native.hidden_states import HiddenLayer
-from paceline.native.library import llama
 from paceline.native.model import Model
 from paceline.options import LoadOptions
 from paceline.options.adapters import AdapterScale
@@ -123,7 +123,7 @@ def _try(
     paths += [Path(each.path).expanduser() for each in specs[0].options.lora_files]
     stats = (path.stat() for path in paths if os.access(path, os.F_OK))
     versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats]
-    fingerprint = json.dumps([task, versions, llama.__version__], sort_keys=True)
+    fingerprint = json.dumps([task, versions, LLAMA_CPP_PYTHON], sort_keys=True)
     marker = cache_folder() / "checked" / hashlib.sha256(fingerprint.encode()).hexdigest()
     if os.access(marker, os.F_OK):
         return None

@@ -1,6 +1,7 @@
 """A multimodal projector (libmtmd), which turns images and audio into input embeddings."""
 
 import ctypes
+import importlib
 import os
 import weakref
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
 from paceline.errors import GenerationError, ModelError, PromptError
@@ -20,6 +20,9 @@ from paceline.native.log import CapturedLog, capture_log, install_log
 from paceline.native.model import Model
 from paceline.native.params import thread_counts
 from paceline.options import LoadOptions
+
+# Not a plain import, which would load libllama before `bindings` has checked the CPU.
+mtmd = importlib.import_module("paceline_libs.mtmd_cpp")
 
 # The only text that libmtmd is ever given, so a user's text cannot inject a marker.
 _MEDIA_MARKER = b"<__media__>"

@@ -47,9 +47,7 @@ def _bind_rpc(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """Declare a function of the RPC backend, or raise a `WorkerError` if this build has none."""
     if not llama.llama_supports_rpc():
         raise WorkerError(
-            "This build of llama-cpp-python has no RPC back end; reinstall it with "
-            '`CMAKE_ARGS="-DGGML_RPC=on" pip install --force-reinstall --no-deps --no-cache-dir '
-            f"--no-binary llama-cpp-python llama-cpp-python=={llama.__version__}`."
+            "This build of libllama has no RPC back end; build it without -DGGML_RPC=OFF."
         )
     return bind(f"ggml_backend_rpc_{name}", result, *arguments)
 

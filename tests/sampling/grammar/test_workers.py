@@ -279,7 +279,7 @@ def test_workers_end_with_a_program_that_is_killed():
 def test_a_worker_loads_no_library_with_threads_of_its_own():
     modules = worker_pool.base_workers.call(eval, "list(__import__('sys').modules)")
     assert "llguidance" in modules
-    assert {"numpy", "llama_cpp"}.isdisjoint(modules)
+    assert {"numpy", "paceline_libs"}.isdisjoint(modules)
 
 
 def test_a_forked_program_has_workers_of_its_own():
