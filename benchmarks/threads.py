@@ -1,6 +1,8 @@
 """Measure how Paceline's CPU kernels scale with threads, on the shaped models.
 
-.venv/bin/python -m benchmarks.threads
+    .venv/bin/python -m benchmarks.threads
+
+It uses each power of two, up to the number of performance cores.
 """
 
 import statistics
@@ -29,8 +31,7 @@ def measure(name: str, length: int, thread_counts: list[int]) -> dict[int, list[
         for seed in range(_ROUNDS):
             for count, llm in models.items():
                 stats = llm.generate(random_prompt(name, length, seed), **_REPLY).stats
-                decode = (_REPLY["max_tokens"] - 1) / stats.decode_seconds
-                speeds[count].append((length / stats.prefill_seconds, decode))
+                speeds[count].append((stats.prompt_tokens_per_second, stats.tokens_per_second))
     return {
         count: list(map(statistics.median, zip(*rounds, strict=True)))
         for count, rounds in speeds.items()
