@@ -17,7 +17,7 @@ from paceline.options.convert import ConvertOptions
 from paceline.options.imatrix import ImatrixOptions
 from paceline.options.quantize import QuantizeOptions
 from paceline.options.rpc import WorkerOptions
-from paceline.options.server import ServerOptions
+from paceline.options.server import RouterOptions, ServerOptions
 from paceline.options.source import HubOptions
 from paceline.options.training import TrainingOptions
 
@@ -280,7 +280,7 @@ def options_page() -> str:
         command=COMMAND,
         load=tables(LoadOptions),
         request=tables(RequestOptions),
-        server=tables(ServerOptions),
+        server=f"{tables(ServerOptions)}\n\n{tables(RouterOptions)}",
         convert=tables(ConvertOptions, by_topic=False),
         quantize=tables(QuantizeOptions, by_topic=False),
         imatrix=tables(ImatrixOptions, by_topic=False),

@@ -9,7 +9,7 @@ import psutil
 from paceline import LLM
 from paceline.bench.doctor import diagnose, write_tiny_model
 from paceline.cli.llama_flags import foreign_flags
-from paceline.server.listening import Server, ServerOptions
+from paceline.server.listening import ServerOptions, serve_model
 
 THREADS = 3
 
@@ -37,7 +37,7 @@ def main() -> None:
         sys.exit(f"The self-test failed: {diagnosis.facts}")
     # These read the data files that generating does not: the table of flags and the web page.
     assert foreign_flags()
-    Server(ServerOptions(port=0), None).close()
+    serve_model(ServerOptions(port=0), None).close()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ An example runs as it is written, except that:
 
 import ast
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -27,21 +28,18 @@ import pytest
 
 import paceline
 from paceline.cli.main import cli
-from support.serving import serving
+from support.router import running_router
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"
 PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])
 PAGES_RUN_IN_FULL = (README, DOCS / "getting-started.md")
+RAG_PAGE = DOCS / "guides/rag.md"  # whose examples use the server that it starts
 
 SERVE = "./dev serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
 TEST = "./dev test\n"
-CHAT_URL = "http://127.0.0.1:8080"
-RAG_MODELS = {
-    "http://127.0.0.1:8081": "sentence-transformers/all-MiniLM-L6-v2",
-    "http://127.0.0.1:8082": "cross-encoder/ms-marco-MiniLM-L6-v2",
-}
+URL = "http://127.0.0.1:8080"
 ENVIRONMENT = {"LLAMA_ARG_CTX_SIZE": "2048", "LLAMA_ARG_N_PREDICT": "8", "LLAMA_ARG_PORT": "0"}
 # Without --fail, curl succeeds whatever the status of the response.
 STRICT_CURL = 'curl() { command curl --fail --silent --show-error --noproxy "*" "$@"; }\n'
@@ -99,20 +97,27 @@ def server_url():
 def with_test_servers(request):
     """Return a function that points an example at test servers, which it starts as needed."""
 
-    def start(address):
-        if address == CHAT_URL:
-            return request.getfixturevalue("server_url")
-        return servers.enter_context(serving(RAG_MODELS[address])).url
+    @functools.cache
+    def start(page):
+        if page == RAG_PAGE:
+            [command] = [code for _, code in code_blocks(page) if code.startswith("paceline serve")]
+            models = command.replace("\\\n", "").split()[2:]
+            return servers.enter_context(running_router(*models, **ENVIRONMENT)).url
+        return request.getfixturevalue("server_url")
+
+    def point_at_server(code, page):
+        assert set(re.findall(r"https?://[\w.:-]+", code)) <= {URL}
+        return code.replace(URL, start(page)) if URL in code else code
 
     with contextlib.ExitStack() as servers:
-        yield lambda code: re.sub(r"https?://[\w.:-]+", lambda url: start(url[0]), code)
+        yield point_at_server
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=page_id)
 def test_the_examples_run(page, with_test_servers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for language, code in examples(page):
-        code = with_test_servers(code)
+        code = with_test_servers(code, page)
         if language == "python":
             exec(code, {})
             continue

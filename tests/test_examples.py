@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.router import running_router
 from support.serving import serving
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -40,3 +41,13 @@ def test_a_tool_loop(run, smol):
         out, _ = run("tool_loop.py", server.url, "What is 12 times 34?")
     a, b, product = map(int, re.match(r"multiply\((.+), (.+)\) = (.+)", out).groups())
     assert a * b == product
+
+
+def test_three_clients_and_three_models_share_one_port(run):
+    models = re.findall(r"[\w-]+/[\w-]+(?:Instruct|v2)", (EXAMPLES / "one_port.py").read_text())
+    with running_router(*models, "-c", 512) as router:
+        out, _ = run("one_port.py", router.url, "How long can I keep a book?")
+        assert router.loaded() == sorted(models)
+    passage, answer = out.split("\n", 1)
+    assert passage == "Passage: Books can be borrowed for three weeks."
+    assert answer.strip()

@@ -30,7 +30,7 @@ NAMES = """
 """
 COMMANDS = """
     run serve embed rerank bench doctor cache rpc-server
-    pull models fit convert quantize imatrix finetune
+    pull models show rm ps fit convert quantize imatrix finetune
 """
 
 

@@ -17,6 +17,10 @@ METADATA_FILE = re.compile(
     r"|model\.safetensors\.index\.json|modules\.json|[^/]*[Pp]ool[^/]*/config\.json"
 )
 
+ONLY_FOR_OLLAMA = (
+    "Only Ollama's own engine can load this model; use a GGUF file of it from Hugging Face."
+)
+
 Contents = Literal["model", "mtp", "dflash", "eagle3"]
 """What a GGUF file holds: a whole model, or a trained draft head of some kind."""
 
@@ -97,6 +101,17 @@ def model_stem(name: str) -> str:
 def split_paths(first: Path) -> list[Path]:
     """Return the paths of a GGUF model's shards, existing or not; `[first]` for a single file."""
     return [first.with_name(name) for name in shard_names(first.name)]
+
+
+def refusal_hint(path: Path, reason: str) -> str:
+    """Return a sentence to append to libllama's refusal of a file, if that is one of Ollama's.
+
+    Ollama's own engine has other names for some architectures and tensors, and keeps a vision
+    encoder in the model's file.
+    """
+    is_blob = re.fullmatch(r"sha256-[0-9a-f]{64}", path.name)
+    is_about_contents = re.search(r"architecture|tensor|hyperparameter|vocab|key", reason)
+    return f" {ONLY_FOR_OLLAMA}" if is_blob and is_about_contents and "alloc" not in reason else ""
 
 
 def require_all_shards(shard: Path) -> Path:

@@ -7,6 +7,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+from support.router import no_other_models, running_router
 from support.serving import eventually
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
@@ -99,3 +100,16 @@ def test_a_refused_message_is_not_lost(browser, served):
     find(browser, "#send")[0].click()
     assert "leaves no room" in eventually(lambda: texts(browser, "#error")[0])
     assert find(browser, "#prompt")[0].get_attribute("value") == "x" * 3000
+
+
+def test_a_server_of_several_models_lets_the_user_choose(browser, tiny, tmp_path):
+    models = tiny(), tiny("qwen2"), tiny("bert")
+    with no_other_models(tmp_path), running_router(*models, "-n", 4, "--ignore-eos") as router:
+        browser.get(router.url)
+        assert eventually(lambda: texts(browser, "#models option")) == ["llama", "qwen2"]
+        find(browser, "#models option")[1].click()
+        assert router.loaded() == []
+        find(browser, "#prompt")[0].send_keys("the\n")
+        eventually(lambda: texts(browser, "#model") == ["qwen2 · exact"])
+        assert "tokens/s" in texts(browser, ".stats")[0]
+        assert router.loaded() == ["qwen2"]

@@ -175,6 +175,8 @@ def stand_in_hub(folder):
             patch.delenv(name, raising=False)
         patch.setenv("HF_ENDPOINT", server.hub.url)
         patch.setenv("LLAMA_CACHE", str(folder / "hub"))
+        patch.setenv("HOME", str(folder / "home"))  # where other programs keep their models
+        patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
         patch.setenv("PACELINE_CACHE", str(folder / "paceline"))
         # huggingface_hub read these when it was imported. Its telemetry would call the real hub.
         for name, value in (

@@ -12,7 +12,7 @@ import openai
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.server import ServerOptions
 from paceline.runtime.factory import open_runtime
-from paceline.server.listening import Server
+from paceline.server.listening import serve_model
 
 
 class ServerClient:
@@ -85,7 +85,7 @@ def serving(model, *, drafters=(), loads=True, **options):
     options |= {"model": model, "port": 0}
     load, server_options, defaults = pick(LoadOptions), pick(ServerOptions), pick(RequestOptions)
     assert not options
-    server = Server(server_options, lambda: open_runtime(load, defaults, drafters))
+    server = serve_model(server_options, lambda: open_runtime(load, defaults, drafters))
     with contextlib.closing(server):
         if loads:
             server.service.load()

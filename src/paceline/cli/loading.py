@@ -13,14 +13,14 @@ from paceline.native.devices import Device, list_devices
 from paceline.options import LoadOptions
 from paceline.options.devices import DeviceOptions
 from paceline.options.rpc import RpcOptions
+from paceline.options.source import SOURCE_OPTIONS
 
-_MODEL_OPTIONS = ("model", "hf_repo", "model_url")
-_load_flags = FlagSet(LoadOptions)
+load_flags = FlagSet(LoadOptions)
 
 
 def add_load_flags(command: click.Command) -> click.Command:
     """Decorate a command with the flags of the load options and of logging."""
-    _load_flags(command)
+    load_flags(command)
     command.params += [
         Flag(
             ["--list-devices"],
@@ -60,10 +60,10 @@ def read_load_flags(
     A model on the command line, as a flag or an argument, replaces one in the environment.
     """
     start_logging(values["verbosity"], verbose=values["verbose"])
-    keywords = _load_flags.read(values)
+    keywords = load_flags.read(values)
     rest = list(arguments)
-    named = {name: values[name] for name in _MODEL_OPTIONS if values[name] is not None}
-    has_env_model = any(name in keywords for name in _MODEL_OPTIONS)
+    named = {name: values[name] for name in SOURCE_OPTIONS if values[name] is not None}
+    has_env_model = any(name in keywords for name in SOURCE_OPTIONS)
     # With a model in the environment, a lone argument is a prompt unless it names a model.
     if not named and rest and (not has_env_model or len(rest) > 1 or _looks_like_model(rest[0])):
         named = {"model": rest.pop(0)}
@@ -74,7 +74,7 @@ def read_load_flags(
         raise click.UsageError("Name a model: a GGUF file, a folder, or owner/repo[:QUANT].")
     if named:
         keywords = {
-            name: value for name, value in keywords.items() if name not in _MODEL_OPTIONS
+            name: value for name, value in keywords.items() if name not in SOURCE_OPTIONS
         } | named
     return keywords, rest
 

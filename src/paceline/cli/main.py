@@ -19,20 +19,32 @@ from paceline.cli.finetune import finetune
 from paceline.cli.fit import fit
 from paceline.cli.imatrix import imatrix
 from paceline.cli.models import models
+from paceline.cli.ps import ps
 from paceline.cli.pull import pull
 from paceline.cli.quantize import quantize
+from paceline.cli.rm import rm
 from paceline.cli.rpc_server import rpc_server
 from paceline.cli.run import run
 from paceline.cli.serve import serve
+from paceline.cli.show import show
 from paceline.errors import OptionError, PacelineError
 
 logger = logging.getLogger(__name__)
 
 
+_ALIASES = {"list": "models", "ls": "models"}  # Ollama's names
+
+
+class _Group(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, _ALIASES.get(cmd_name, cmd_name))
+
+
 @click.group(
+    cls=_Group,
     commands=[
         *(run, serve, embed, rerank, bench, doctor, cache, rpc_server),
-        *(pull, models, fit, convert, quantize, imatrix, finetune),
+        *(pull, models, show, rm, ps, fit, convert, quantize, imatrix, finetune),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -22,7 +22,10 @@ from paceline.storage import format_size
     "--json", "as_json", is_flag=True, help="Print name, path, size_bytes and origin as JSON."
 )
 def models(as_json: bool) -> None:
-    """List the cached models, by the names that `run` takes."""
+    """List the models on this machine, by the names that `run` takes.
+
+    They include those of Ollama, LM Studio and llama.cpp. `paceline list` does the same.
+    """
     cached = list_models()
     if as_json:
         click.echo(json.dumps([asdict(model) for model in cached], default=str))

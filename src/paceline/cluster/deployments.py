@@ -43,7 +43,7 @@ _FORWARDED_SCOPE_KEYS = (
     "headers",
 )
 _REPLICA_HEADER = b"x-paceline-replica"
-_EVENT_STREAM = (b"content-type", b"text/event-stream")
+_EVENT_STREAM = (b"content-type", wire.EVENT_STREAM)
 
 
 class Replica:
@@ -155,6 +155,9 @@ class Front:
                 data = {"type": "error"} | error.to_json(scope["path"])
                 event = wire.encode_event(data, is_named=True)
                 await send({"type": "http.response.body", "body": event})
+            elif (b"content-type", wire.JSON_LINES) in headers:
+                line = wire.encode_line(error.to_json(scope["path"]))
+                await send({"type": "http.response.body", "body": line})
             else:
                 raise
 

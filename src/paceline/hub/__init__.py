@@ -8,12 +8,13 @@ inside the functions that need them.
 from paceline.hub.heads import resolve_heads
 from paceline.hub.manage import CachedModel, list_models, pull
 from paceline.hub.projectors import resolve_projector
-from paceline.hub.resolve import resolve_model
+from paceline.hub.resolve import locate_model, resolve_model
 from paceline.model_files import split_paths
 
 __all__ = [
     "CachedModel",
     "list_models",
+    "locate_model",
     "pull",
     "resolve_heads",
     "resolve_model",

@@ -9,7 +9,8 @@ The layout is read directly and not with `huggingface_hub.scan_cache_dir`. That 
 HTTP client, which would slow every start, and it drops a whole repository if one blob was deleted.
 
 A snapshot does not show which other files its repository offers, so the hub's file listing for each
-commit is stored too, under `listings/` in Paceline's own cache.
+commit is stored too, under `listings/` in Paceline's own cache. A mark there says which blobs
+Paceline downloaded, and so may delete.
 """
 
 import json
@@ -66,6 +67,7 @@ class RepoCache:
         self._folder = _cache_root() / name
         self._locks = _cache_root() / ".locks" / name
         self._listings = cache_folder() / "listings" / name
+        self._download_marks = self._listings / "downloaded"
         self._last_failure = self._listings / "last-failure"
 
     def snapshot_folder(self, commit: str) -> Path:
@@ -133,6 +135,31 @@ class RepoCache:
             # Without symbolic links, the standard cache keeps the file itself in the snapshot.
             self.blob(file).replace(path)
 
+    def record_download(self, file: SourceFile) -> None:
+        write_cache_file(self._download_marks / file.version, str(_identify(self.blob(file))))
+
+    def downloaded_blobs(self) -> set[Path]:
+        """Return the blobs that Paceline downloaded, unless another program has since done so."""
+        blobs = {
+            mark: self._folder / "blobs" / mark.name for mark in self._download_marks.glob("*")
+        }
+        return {
+            blob.resolve()
+            for mark, blob in blobs.items()
+            if blob.is_file() and mark.read_text() == str(_identify(blob))
+        }
+
+    def delete_blobs(self, blobs: set[Path]) -> dict[Path, int]:
+        """Delete blobs and the snapshots' links to them, and return the size of each."""
+        sizes = {blob: blob.stat().st_size for blob in blobs}
+        for link in list(self._folder.glob("snapshots/**/*")):
+            if link.is_symlink() and link.resolve() in blobs:
+                link.unlink()
+        for blob in blobs:
+            blob.unlink()
+            (self._download_marks / blob.name).unlink()
+        return sizes
+
     def _listed_commits(self) -> list[str]:
         listings = sorted(self._listings.glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)
         return [path.stem for path in listings]
@@ -151,6 +178,11 @@ class RepoCache:
         """Return the commit in `refs/main` as a list of one, or an empty list."""
         ref = self._folder / "refs" / "main"
         return ref.read_text().split()[:1] if ref.is_file() else []
+
+
+def _identify(blob: Path) -> int:
+    """Return what tells one download of a blob from another."""
+    return blob.stat().st_mtime_ns
 
 
 def cached_repos() -> list[RepoCache]:

@@ -58,6 +58,7 @@ class HubRevision(ModelSource):
                 return
             if not self.cache.blob(file).is_file():
                 self._make_download(name).run(progress=self.progress)
+                self.cache.record_download(file)
             self.cache.link(file, self.folder / name)
 
     def read_header(self, name: str) -> bytes:

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from paceline.errors import ModelNotFoundError
+from paceline.hub.folders import LocalModel
 from paceline.model_files import METADATA_FILE, WEIGHTS_FILE, ModelSource
 from paceline.storage import (
     cache_folder,
@@ -124,12 +125,14 @@ class ConversionCache:
         return self._folder / f"{self._stem}-{type_name.upper()}.gguf"
 
 
-def converted_models() -> Iterator[tuple[str, Path]]:
-    """Yield the name and path of every converted model in the cache."""
-    for record in _root().glob("*/*/source.json"):
-        if name := read_cached_json(record).get("name"):
-            for path in record.parent.glob("*.gguf"):
-                yield f"{name}:{path.stem.rpartition('-')[2]}", path
+def converted_models() -> Iterator[LocalModel]:
+    """Yield every converted model in the cache."""
+    for file in _root().glob("*/*/source.json"):
+        record = read_cached_json(file)
+        for path in file.parent.glob("*.gguf") if "name" in record else ():
+            tag = path.stem.rpartition("-")[2]
+            is_default = tag == record.get("default_type")
+            yield LocalModel(f"{record['name']}:{tag}", path, "converted", is_default=is_default)
 
 
 def _root() -> Path:

@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 from paceline.errors import ModelError, ResourceError
 from paceline.hub.cache import RepoCache
 from paceline.hub.file_names import HEAD_KINDS, HeadKind, bits_per_weight
-from paceline.hub.names import parse_name, scan_folder
+from paceline.hub.folders import scan_folder
+from paceline.hub.names import parse_name
 from paceline.hub.resolve import is_offline, query_hub
 from paceline.hub.selection import GgufVariant, list_variants, model_names
 from paceline.hub.urls import UrlModel

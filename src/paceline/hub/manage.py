@@ -1,14 +1,12 @@
 """Managing the cached models: `pull` downloads or updates one, and `list_models` lists them."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from paceline.hub.cache import cached_repos
-from paceline.hub.conversions import converted_models
+from paceline.hub.folders import Origin
 from paceline.hub.heads import HeadQuery, fetch_best_head
+from paceline.hub.local import local_models
 from paceline.hub.projectors import obtain_projector
 from paceline.hub.resolve import (
     obtain_model,
@@ -18,17 +16,14 @@ from paceline.hub.resolve import (
     resolve_path,
     resolve_url,
 )
-from paceline.hub.selection import find_by_tag, list_candidates
-from paceline.hub.urls import UrlModel, downloaded_models
+from paceline.hub.urls import UrlModel
 from paceline.model_files import split_paths
 from paceline.storage import explain_os_errors
-
-_Origin = Literal["hub", "converted", "url"]
 
 
 @dataclass(frozen=True)
 class CachedModel:
-    """A GGUF model in one of the caches."""
+    """A GGUF model that is on this machine."""
 
     name: str
     """What to pass to `LLM` or `paceline run`."""
@@ -36,8 +31,8 @@ class CachedModel:
     """The model's GGUF file, or the first of its shards."""
     size_bytes: int
     """The size of all shards together."""
-    origin: _Origin
-    """Whether the model came from the hub as GGUF, was converted here, or came from a URL."""
+    origin: Origin
+    """Where it came from: hub (as GGUF), converted, url, ollama, lmstudio or llama.cpp."""
 
 
 def pull(
@@ -87,32 +82,14 @@ def pull(
 
 
 def list_models() -> list[CachedModel]:
-    """List every complete model in the hub cache and in Paceline's own, sorted by name."""
-    found: dict[_Origin, Iterator[tuple[str, Path]]] = {
-        "hub": _hub_models(),
-        "converted": converted_models(),
-        "url": downloaded_models(),
-    }
-    models = []
-    with explain_os_errors("list the cached models"):
-        for origin, named_paths in found.items():
-            for name, path in named_paths:
-                shards = split_paths(path)
-                if all(shard.is_file() for shard in shards):
-                    size = sum(shard.stat().st_size for shard in shards)
-                    models.append(CachedModel(name, path, size, origin))
-    return sorted(models, key=lambda model: model.name.lower())
-
-
-def _hub_models() -> Iterator[tuple[str, Path]]:
-    for cache in cached_repos():
-        newest: dict[str, Path] = {}
-        for snapshot in cache.snapshots():
-            offered = list_candidates(snapshot, draft=True)
-            for variant in offered:
-                if snapshot.has_local(variant.shards):
-                    # If two files share a tag, it selects the first, so the other needs its name.
-                    owns_tag = find_by_tag(offered, variant.tag) == variant
-                    tag = variant.tag if owns_tag else variant.stem
-                    newest.setdefault(f"{cache.repo}:{tag}", snapshot.folder / variant.shards[0])
-        yield from newest.items()
+    """List the models in the caches, and those of Ollama, LM Studio and llama.cpp, by name."""
+    with explain_os_errors("list the models"):
+        return [
+            CachedModel(
+                model.name,
+                model.path,
+                sum(shard.stat().st_size for shard in split_paths(model.path)),
+                model.origin,
+            )
+            for model in local_models()
+        ]

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from paceline.errors import ModelError, ModelNotFoundError
 from paceline.hub.cache import RepoCache
-from paceline.hub.file_names import classify_local_files, is_adapter_or_imatrix
+from paceline.hub.folders import LocalModel
+from paceline.hub.local import local_models
+from paceline.hub.matching import match_name
+from paceline.hub.ollama import explain_unlisted
+from paceline.hub.other_apps import other_apps_models
 from paceline.hub.urls import UrlModel
-from paceline.model_files import LocalFolder, scan_files
 from paceline.options.base import home_expanded
 from paceline.storage import explain_os_errors
 
@@ -39,15 +42,48 @@ def parse_name(name: str | os.PathLike[str]) -> tuple[Path | RepoCache | UrlMode
             return home_expanded(base), tag or None
         if base and home_expanded(base).is_file():
             raise ModelNotFoundError(f"{base} is a single file, so it takes no :{tag}.")
+        if isinstance(name, str) and (model := find_local_model(name)):
+            if model.origin != "hub":
+                return model.path, None
+            repo, _, tag = model.name.rpartition(":")
+            return RepoCache(repo), tag
         if on_hub and isinstance(name, str):
             return RepoCache(on_hub["repo"]), on_hub["tag"]
         if text.lower().endswith(".gguf") or not isinstance(name, str):
             raise ModelNotFoundError(f"There is no file or folder {text}.")
         if _REPO.fullmatch(base):
             return RepoCache(base), tag or None
+        explain_unlisted(text)
     raise ModelNotFoundError(
-        f"There is no file or folder {text}, and a model on the hub is named owner/repo[:QUANT]."
+        f"There is no file or folder {text}, and `paceline models` lists no such model. A model on "
+        "the hub is named owner/repo[:QUANT]."
     )
+
+
+def find_local_model(name: str) -> LocalModel | None:
+    """Find the model on this machine that a short name, or another program's name, means.
+
+    A name that could be a repository on the hub must be exactly that of another program's model.
+    """
+    if name.lower().endswith(".gguf"):
+        return None
+    if "/" not in name:
+        return match_name(name, local_models(), by_prefix=True)
+
+    def is_named(model: LocalModel) -> bool:
+        untagged = model.name.rpartition(":")[0] if model.is_default else None
+        return name in (model.name, untagged)
+
+    if not any(map(is_named, other_apps_models())):  # which saves listing the hub's cache
+        return None
+    named = list(filter(is_named, local_models()))
+    is_cached = any(model.origin in ("hub", "converted") for model in named)
+    return None if is_cached else next(iter(named), None)
+
+
+def public_name(name: str) -> str:
+    """Return a model's name without the password or signature that a URL may have."""
+    return UrlModel(name).name if name.lower().startswith(("http://", "https://")) else name
 
 
 def names_one_file(name: str | os.PathLike[str]) -> bool:
@@ -60,12 +96,3 @@ def is_untagged_source(name: str | os.PathLike[str]) -> bool:
     """Whether a model's name is a folder or a repository, without a quantization tag."""
     _, tag = parse_name(name)
     return tag is None and not names_one_file(name)
-
-
-def scan_folder(folder: Path, *, depth: int = 2) -> LocalFolder:
-    """List the files of a local folder, leaving out adapters and importance matrices."""
-    folder = folder.resolve()
-    files = scan_files(folder, depth=depth)
-    # Those are often written beside the model that they were made from, under any name.
-    kept = {name: file for name, file in files.items() if not is_adapter_or_imatrix(folder / name)}
-    return LocalFolder(str(folder), folder, classify_local_files(kept, folder))

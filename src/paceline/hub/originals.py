@@ -10,7 +10,8 @@ from typing import TypeVar
 from paceline.conversion.checkpoint import read_checkpoint
 from paceline.errors import ModelError, ModelNotFoundError
 from paceline.hub.cache import RepoCache
-from paceline.hub.names import is_untagged_source, parse_name, scan_folder
+from paceline.hub.folders import scan_folder
+from paceline.hub.names import is_untagged_source, parse_name
 from paceline.hub.resolve import (
     ModelQuery,
     find_in_snapshot,

@@ -2,20 +2,20 @@
 
 import logging
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from paceline.errors import ModelError
 from paceline.hub.cache import RepoCache
-from paceline.hub.file_names import bits_per_weight
-from paceline.hub.names import scan_folder
+from paceline.hub.folders import scan_folder
+from paceline.hub.names import find_local_model
 from paceline.hub.resolve import ModelQuery, find_in_snapshot, parse_query, query_hub
-from paceline.hub.selection import GgufVariant, find_by_tag, list_candidates, list_variants
-from paceline.model_files import ModelSource, shard_names
+from paceline.hub.selection import (
+    choose_projector,
+)
+from paceline.model_files import ModelSource
 from paceline.storage import explain_os_errors
 
 logger = logging.getLogger(__name__)
-
-_FALLBACK_TAG = "F16"
 
 
 def resolve_projector(
@@ -28,8 +28,8 @@ def resolve_projector(
 ) -> Path | None:
     """Return the projector for the model that `resolve_model` gives for the same arguments.
 
-    A single file or a URL has none. Nor does a cached model whose projector cannot be downloaded,
-    so that it still runs on text.
+    A path to a single file or a URL has none. Nor does a cached model whose projector cannot be
+    downloaded, so that it still runs on text.
     """
     location, query = parse_query(name, hf_file, hf_token, offline, progress)
     with explain_os_errors(f"get the projector of {os.fspath(name)}"):
@@ -37,6 +37,9 @@ def resolve_projector(
             return _resolve_in_repo(location, query)
         if isinstance(location, Path) and location.is_dir():
             return obtain_projector(scan_folder(location), query)
+        if isinstance(name, str) and isinstance(location, Path) and not os.path.lexists(name):
+            model = find_local_model(name)
+            return model.projector if model else None
     return None
 
 
@@ -46,7 +49,7 @@ def _resolve_in_repo(cache: RepoCache, query: ModelQuery) -> Path | None:
     # The model's own snapshot, and then the newer ones, where a later download would have gone.
     relevant = snapshots[snapshots.index(with_model) :: -1] if with_model else snapshots[:1]
     for snapshot in relevant:
-        name = _choose_projector(snapshot, query)
+        name = choose_projector(snapshot, query.tag, query.file)
         if name and snapshot.has_local([name]):
             return snapshot.folder / name
         # A model that another tool cached has no listing, but asking would slow every text model.
@@ -71,37 +74,7 @@ def _resolve_in_repo(cache: RepoCache, query: ModelQuery) -> Path | None:
 
 def obtain_projector(source: ModelSource, query: ModelQuery) -> Path | None:
     """Return the projector in `source` for the model of `query`, if any. Download it if needed."""
-    if not (name := _choose_projector(source, query)):
+    if not (name := choose_projector(source, query.tag, query.file)):
         return None
     source.fetch([name])
     return source.folder / name
-
-
-def _choose_projector(source: ModelSource, query: ModelQuery) -> str | None:
-    """Return the name of the projector file nearest to the model, by folder and then precision."""
-    model: GgufVariant | None  # None if the model is converted from safetensors
-    if query.file:
-        model = GgufVariant(shard_names(query.file), size=0)
-    else:
-        model = find_by_tag(list_candidates(source, draft=False), query.tag)
-    tag = model.tag if model else (query.tag or _FALLBACK_TAG).upper()
-    folders = PurePosixPath(model.shards[0] if model else "model").parents
-
-    def distance(projector: GgufVariant) -> tuple[int, bool, int, bool]:
-        return (
-            folders.index(_path(projector).parent),
-            projector.tag != tag,
-            abs(bits_per_weight(projector.tag) - bits_per_weight(tag)),
-            projector.tag != _FALLBACK_TAG,
-        )
-
-    offered = [
-        variant
-        for variant in list_variants(source)
-        if "mmproj" in _path(variant).name.lower() and _path(variant).parent in folders
-    ]
-    return min(offered, key=distance).shards[0] if offered else None
-
-
-def _path(variant: GgufVariant) -> PurePosixPath:
-    return PurePosixPath(variant.shards[0])

@@ -10,7 +10,8 @@ from paceline.errors import DownloadError, ModelError, ModelNotFoundError, Optio
 from paceline.hub import selection
 from paceline.hub.cache import RepoCache, RepoSnapshot
 from paceline.hub.conversions import ConversionCache, convert_into_cache
-from paceline.hub.names import parse_name, scan_folder
+from paceline.hub.folders import scan_folder
+from paceline.hub.names import parse_name
 from paceline.hub.urls import UrlModel
 from paceline.model_files import ModelSource, require_all_shards, shard_names
 from paceline.progress import shows_bars
@@ -52,6 +53,25 @@ def resolve_model(
         if isinstance(location, RepoCache):
             return _resolve_repo(location, query)
         return resolve_path(location, query)
+
+
+def locate_model(name: str, *, hf_file: str | None = None) -> Path:
+    """Return the GGUF file of a model that is ready, and neither download nor convert one."""
+    location, query = parse_query(name, hf_file, None, offline=True, progress=False)
+    with explain_os_errors(f"find {name}"):
+        if isinstance(location, UrlModel):
+            name, path = location.name, location.find_cached()
+        elif isinstance(location, RepoCache):
+            snapshots = list(location.snapshots())
+            sources = [*snapshots, *(each.downloaded_only() for each in snapshots)]
+            path = next(filter(None, (_find_local(each, query) for each in sources)), None)
+        elif location.is_dir():
+            path = _find_local(scan_folder(location), query)
+        else:
+            path = require_all_shards(location)
+    if not path:
+        raise ModelNotFoundError(f"{name} is not on this machine as GGUF; `paceline pull` gets it.")
+    return path
 
 
 def parse_query(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Literal
 
 from paceline.errors import ModelNotFoundError
@@ -9,6 +10,7 @@ from paceline.hub.file_names import (
     DRAFT,
     TAG,
     HeadKind,
+    bits_per_weight,
     has_head_prefix,
     model_words,
     named_head_kind,
@@ -20,6 +22,7 @@ from paceline.storage import format_size
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 """The quantization types to pick for a name without a tag, in llama.cpp's order."""
 
+_PROJECTOR_TAG = "F16"  # the usual type of a projector
 _ACCESSORY = re.compile(r"mmproj|projector|imatrix", re.IGNORECASE)
 
 
@@ -99,6 +102,16 @@ def find_by_tag(offered: list[GgufVariant], tag: str | None) -> GgufVariant | No
     return offered[0] if offered and not tag else None
 
 
+def list_tags(offered: list[GgufVariant]) -> list[tuple[str, GgufVariant, bool]]:
+    """Give each GGUF file the tag that selects it, and say whether it is selected without one."""
+    default = find_by_tag(offered, None)
+    # If two files share a tag, it selects the first, so the other needs its name.
+    return [
+        (each.tag if find_by_tag(offered, each.tag) == each else each.stem, each, each == default)
+        for each in offered
+    ]
+
+
 def require_by_tag(source: ModelSource, offered: list[GgufVariant], tag: str | None) -> GgufVariant:
     """Find the GGUF file of quantization `tag`, or raise an error that lists the tags offered."""
     if found := find_by_tag(offered, tag):
@@ -129,3 +142,36 @@ def _filter_by_tag(offered: list[GgufVariant], tag: str) -> list[GgufVariant]:
     forms = (tag, f"UD-{tag}")
     named = [variant for variant in offered if variant.stem == tag]
     return named or [each for text in forms for each in offered if each.matches(text)]
+
+
+def choose_projector(source: ModelSource, tag: str | None, file: str | None) -> str | None:
+    """Return the name of the projector file nearest to a model, by folder and then precision.
+
+    The model is the one in `file`, or else the one of quantization `tag`.
+    """
+    model: GgufVariant | None  # None if the model is converted from safetensors
+    if file:
+        model = GgufVariant(shard_names(file), size=0)
+    else:
+        model = find_by_tag(list_candidates(source, draft=False), tag)
+    wanted = model.tag if model else (tag or _PROJECTOR_TAG).upper()
+    folders = PurePosixPath(model.shards[0] if model else "model").parents
+
+    def distance(projector: GgufVariant) -> tuple[int, bool, int, bool]:
+        return (
+            folders.index(_path(projector).parent),
+            projector.tag != wanted,
+            abs(bits_per_weight(projector.tag) - bits_per_weight(wanted)),
+            projector.tag != _PROJECTOR_TAG,
+        )
+
+    offered = [
+        variant
+        for variant in list_variants(source)
+        if "mmproj" in _path(variant).name.lower() and _path(variant).parent in folders
+    ]
+    return min(offered, key=distance).shards[0] if offered else None
+
+
+def _path(variant: GgufVariant) -> PurePosixPath:
+    return PurePosixPath(variant.shards[0])

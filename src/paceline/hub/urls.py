@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from paceline.errors import DownloadError, ModelNotFoundError
+from paceline.hub.folders import LocalModel
 from paceline.model_files import shard_names
 from paceline.storage import cache_folder, file_lock, read_cached_json, write_cache_file
 
@@ -70,11 +71,11 @@ class UrlModel:
             raise DownloadError(f"{self.name} does not lead to a GGUF file.")
 
 
-def downloaded_models() -> Iterator[tuple[str, Path]]:
-    """Yield the URL and first shard of every model that was downloaded by URL."""
+def downloaded_models() -> Iterator[LocalModel]:
+    """Yield every model that was downloaded by URL."""
     for path in _root().glob("*/source.json"):
         if record := read_cached_json(path):
-            yield record["name"], path.with_name(record["file"])
+            yield LocalModel(record["name"], path.with_name(record["file"]), "url")
 
 
 def _root() -> Path:

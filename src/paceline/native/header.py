@@ -4,7 +4,8 @@ import ctypes
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.errors import ModelError, ModelNotFoundError
+from paceline.model_files import refusal_hint
 from paceline.native.library import bind, llama
 from paceline.native.log import capture_log
 
@@ -24,6 +26,8 @@ class _InitParams(ctypes.Structure):
 _open = bind("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
 _free = bind("gguf_free", None, c_void_p)
 _find_key = bind("gguf_find_key", c_int64, c_void_p, c_char_p)
+_key_count = bind("gguf_get_n_kv", c_int64, c_void_p)
+_key_name = bind("gguf_get_key", c_char_p, c_void_p, c_int64)
 _key_type = bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
 _data_offset = bind("gguf_get_data_offset", c_size_t, c_void_p)
 _tensor_count = bind("gguf_get_n_tensors", c_int64, c_void_p)
@@ -35,9 +39,12 @@ _tensor_offset = bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
 _type_name = bind("ggml_type_name", c_char_p, c_int)
 
 # The members of `enum gguf_type` that are read here, and the getter for each.
-_UINT32, _BOOL, _STRING = 4, 7, 8
+_UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _UINT64 = 4, 5, 6, 7, 8, 10
 _GETTERS = {
     _UINT32: bind("gguf_get_val_u32", c_uint32, c_void_p, c_int64),
+    _INT32: bind("gguf_get_val_i32", ctypes.c_int32, c_void_p, c_int64),
+    _UINT64: bind("gguf_get_val_u64", ctypes.c_uint64, c_void_p, c_int64),
+    _FLOAT32: bind("gguf_get_val_f32", ctypes.c_float, c_void_p, c_int64),
     _BOOL: bind("gguf_get_val_bool", c_bool, c_void_p, c_int64),
     _STRING: bind("gguf_get_val_str", c_char_p, c_void_p, c_int64),
 }
@@ -142,21 +149,43 @@ def read_headers(paths: Sequence[Path]) -> ModelFiles:
     return replace(shards[0], paths=tuple(paths), tensors=tensors)
 
 
-def _read_header(path: Path) -> ModelFiles:
+def read_metadata(path: Path) -> dict[str, Any]:
+    """Read the numbers and texts in a GGUF file's header, and leave out its arrays."""
+    with _open_header(path) as header:
+        values = {
+            _key_name(header, index): _GETTERS[kind](header, index)
+            for index in range(_key_count(header))
+            if (kind := _key_type(header, index)) in _GETTERS
+        }
+    return {_as_text(key): _as_text(value) for key, value in values.items()}
+
+
+def _as_text(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+@contextmanager
+def _open_header(path: Path) -> Iterator[int]:
     _check_magic(path)
     with capture_log() as log:
         header = _open(os.fsencode(path), _InitParams(no_alloc=True))
     if not header:
-        raise ModelError(f"{path} is truncated or damaged: {log.reason}.")
+        hint = refusal_hint(path, log.reason)
+        raise ModelError(f"{path} is truncated or damaged: {log.reason}.{hint}")
     try:
+        yield header
+    finally:
+        _free(header)
+
+
+def _read_header(path: Path) -> ModelFiles:
+    with _open_header(path) as header:
         tensors = tuple(_read_tensor(path, header, i) for i in range(_tensor_count(header)))
         end = max((tensor.offset + tensor.bytes for tensor in tensors), default=0)
         name = _read_value(header, "general.architecture", _STRING, default=b"")
         architecture = name.decode(errors="replace")
         kind = _read_kind(header, architecture)
         has_pooling = _find_key(header, f"{architecture}.pooling_type".encode()) >= 0
-    finally:
-        _free(header)
     if (actual := path.stat().st_size) < end:
         raise ModelError(f"{path} is truncated: it has {actual:,} of {end:,} bytes.")
     return ModelFiles((path,), architecture, tensors, kind, has_pooling)

@@ -12,6 +12,8 @@ from paceline.native.library import bind
 
 _CGROUP = Path("/sys/fs/cgroup")
 
+_reserved_bytes = 0
+
 _cpu_buffer_type = bind("ggml_backend_cpu_buffer_type", c_void_p)
 
 
@@ -43,7 +45,13 @@ def available_memory() -> int:
         # The page cache counts towards the limit too, but the kernel can reclaim it.
         anonymous = int(usage.get("anon") or usage.get("total_rss") or 0)
         available = min(available, limit - anonymous)
-    return max(0, available - untouched_bytes())
+    return max(0, available - untouched_bytes() - _reserved_bytes)
+
+
+def reserve_memory(size: int) -> None:
+    """Count `size` bytes as used, because other processes' KV caches are going to take them."""
+    global _reserved_bytes
+    _reserved_bytes = size
 
 
 def total_memory() -> int:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from paceline.errors import ModelError
+from paceline.model_files import refusal_hint
 from paceline.native.adapters import Adapters
 from paceline.native.arrays import FloatArray
 from paceline.native.header import ModelFiles
@@ -72,7 +73,8 @@ class Model:
             self.handle = llama.llama_model_load_from_splits(paths, len(paths), self._params.struct)
         if not self.handle:
             self.open_files.close()
-            raise ModelError(f"Cannot load {files.paths[0]}: {log.reason}.")
+            hint = refusal_hint(files.paths[0], " ".join(log.errors))
+            raise ModelError(f"Cannot load {files.paths[0]}: {log.reason}.{hint}")
 
         try:
             self.adapters = Adapters(self.handle, options)

@@ -71,6 +71,10 @@ class RouteOptions(Options):
         "Store up to this many MiB of Responses API responses for each API key. 0 stores none.",
         ge=0,
     )
+    truncate: bool = option(
+        False,
+        "Truncate an input that is too long to embed or rerank, unless its request says not to.",
+    )
 
 
 class ServerLimitOptions(Options):
@@ -90,7 +94,7 @@ class ServerLimitOptions(Options):
         le=1e9,
     )
     sleep_idle_seconds: float = option(
-        -1, "Unload the model after this many idle seconds. -1 is never.", env=False, ge=-1, le=1e9
+        -1, "Unload a model after this many idle seconds. -1 is never.", env=False, ge=-1, le=1e9
     )
     drain_seconds: float = option(
         30, "Let running requests go on for this many seconds after SIGTERM.", ge=0, le=1e9
@@ -99,3 +103,19 @@ class ServerLimitOptions(Options):
 
 class ServerOptions(ListeningOptions, AccessOptions, RouteOptions, ServerLimitOptions):
     """All the options of the HTTP server. Each base class holds one topic."""
+
+
+class RouterOptions(Options):
+    """The options of a server with several models."""
+
+    topic = "Several models"
+
+    models_dir: PlainPath | None = option(None, "Also serve the GGUF files in this folder.")
+    models_preset: PlainPath | None = option(
+        None, "Read further models, and each model's flags, from this INI file."
+    )
+    models_max: int = option(4, "Keep at most this many models loaded. 0 is no limit.", ge=0)
+    models_memory_margin: int = option(
+        0, "Unload idle models until a new one leaves this many MiB of RAM free.", ge=0
+    )
+    models_autoload: bool = option(True, "Load a model when a request names it.")

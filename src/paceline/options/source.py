@@ -6,6 +6,9 @@ from pydantic import model_validator
 
 from paceline.options.base import CommaSeparated, Name, Names, Options, PlainPath, option
 
+SOURCE_OPTIONS = frozenset({"model", "hf_repo", "model_url"})
+"""The options that each name a model."""
+
 
 class HubOptions(Options):
     """The options of every command that may download a model."""
@@ -28,7 +31,10 @@ class SourceOptions(HubOptions):
     topic = "Model"
 
     model: Name | None = option(
-        None, "The model: a GGUF file, a Hugging Face folder, or owner/repo[:QUANT].", "-m"
+        None,
+        "The model: a GGUF file, a Hugging Face folder, owner/repo[:QUANT], or a name that "
+        "`paceline models` lists.",
+        "-m",
     )
     hf_repo: str | None = option(
         None,

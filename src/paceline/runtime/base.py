@@ -137,6 +137,11 @@ class Runtime(ABC):
             return describe_model(self._loaded, self._options)
 
     @property
+    def source(self) -> str:
+        """The name that the model was loaded by."""
+        return self._options.source
+
+    @property
     def metrics(self) -> Metrics:
         return self._engine.metrics
 

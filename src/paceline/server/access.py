@@ -40,6 +40,11 @@ def read_api_keys(options: ServerOptions) -> list[str]:
     return keys
 
 
+def is_open_to_network(options: ServerOptions) -> bool:
+    """Whether other machines can use the server without a key."""
+    return not read_api_keys(options) and not all(map(is_local, options.host))
+
+
 def is_local(host: str) -> bool:
     """Whether only this machine can reach a server that listens on `host`."""
     try:

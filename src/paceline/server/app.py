@@ -6,15 +6,17 @@ in `ROUTERS` here.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Lifespan
 
 from paceline.errors import PacelineError
 from paceline.options import RequestOptions
+from paceline.options.server import ServerOptions
 from paceline.server import page
 from paceline.server.access import AccessMiddleware
 from paceline.server.bodies import TAKES_REQUEST_OPTIONS
@@ -22,6 +24,9 @@ from paceline.server.errors import HttpError
 from paceline.server.protocols import embeddings
 from paceline.server.protocols.anthropic import routes as anthropic
 from paceline.server.protocols.llama_server import adapters, completion, slots, status, tokenize
+from paceline.server.protocols.ollama import embeddings as ollama_embeddings
+from paceline.server.protocols.ollama import generation as ollama_generation
+from paceline.server.protocols.ollama import models as ollama_models
 from paceline.server.protocols.openai import chat, completions
 from paceline.server.protocols.responses import routes as responses
 from paceline.server.service import Service
@@ -33,6 +38,10 @@ ROUTERS = (
     completions.router,
     responses.router,
     anthropic.router,
+    ollama_generation.router,
+    ollama_embeddings.router,
+    ollama_models.router,
+    ollama_models.stateless_router,
     embeddings.router,
     tokenize.router,
     status.router,
@@ -50,7 +59,20 @@ def create_app(service: Service, keys: list[str]) -> FastAPI:
         yield
         watcher.cancel()
 
-    prefix = service.options.api_prefix.rstrip("/")
+    app = assemble_app(service.options, keys, ROUTERS, lifespan)
+    app.state.service = service
+    app.state.tenants = {}
+    return app
+
+
+def assemble_app(
+    options: ServerOptions,
+    keys: list[str],
+    routers: Sequence[APIRouter],
+    lifespan: Lifespan[FastAPI] | None = None,
+) -> FastAPI:
+    """Build an app from `routers`, with the chat page, access control and our error format."""
+    prefix = options.api_prefix.rstrip("/")
     app = _App(
         title="Paceline",
         version=__version__,
@@ -59,15 +81,13 @@ def create_app(service: Service, keys: list[str]) -> FastAPI:
         redoc_url=None,
         lifespan=lifespan,
     )
-    app.state.service = service
-    app.state.tenants = {}
-    for router in ROUTERS:
+    for router in routers:
         app.include_router(router, prefix=prefix)
-    if service.options.ui:
+    if options.ui:
         app.include_router(page.create_router(), prefix=prefix)
     for kind in (HttpError, PacelineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(AccessMiddleware, service.options, keys)
+    app.add_middleware(AccessMiddleware, options, keys)
     return app
 
 

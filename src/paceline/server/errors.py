@@ -1,6 +1,7 @@
 """HTTP errors in llama-server's format, with the additions that other protocols' clients need."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,10 @@ _CONTEXT_OVERFLOW = "exceed_context_size_error"
 # Path endings, since --api-prefix may come before them.
 _OPENAI_PATHS = ("/chat/completions", "/v1/completions", "/responses")
 _ANTHROPIC_PATHS = ("/v1/messages", "/v1/messages/count_tokens")
+_OLLAMA_PATH = re.compile(
+    r"/api/(chat|generate|embed|embeddings|tags|show|ps|version|pull|push|create|copy|delete"
+    r"|blobs/[^/]*)$"
+)
 
 
 class HttpError(Exception):
@@ -79,6 +84,8 @@ class HttpError(Exception):
 
     def to_json(self, path: str) -> Json:
         """Format the error for the protocol to which the URL `path` belongs."""
+        if _OLLAMA_PATH.search(path):
+            return {"error": str(self)}
         if path.endswith(_ANTHROPIC_PATHS):
             return {"type": "error", "error": self._fields}
         if path.endswith(_OPENAI_PATHS) and self.is_context_overflow:

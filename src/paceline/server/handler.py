@@ -25,7 +25,6 @@ from paceline.server.wire import Json
 
 _MIN_PING_SECONDS = 0.01  # a judgement; keeps a client from making the event loop spin on pings
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or else nginx would hold the events back
 ]
@@ -43,6 +42,7 @@ class GenerationHandler(Response, ABC):
     """
 
     id_prefix = ""
+    stream_type = wire.EVENT_STREAM
     uses_named_events = False
     """Whether each server-sent event has an `event:` line with its type."""
     num_prompts = 1
@@ -193,7 +193,8 @@ class GenerationHandler(Response, ABC):
     def _ping_interval(self) -> float | None:
         """Return the seconds of silence after which to send a ping, or None for no pings."""
         seconds = self.request_body.sse_ping_interval or self.service.options.sse_ping_interval
-        return max(seconds, _MIN_PING_SECONDS) if self.request_body.stream and seconds > 0 else None
+        has_comments = self.request_body.stream and self.stream_type == wire.EVENT_STREAM
+        return max(seconds, _MIN_PING_SECONDS) if has_comments and seconds > 0 else None
 
     def _translate_chunk(self, index: int, chunk: Chunk) -> Iterable[Json]:
         """Return the events for any chunk: a diffusion canvas, output, or prefill progress."""
@@ -226,12 +227,14 @@ class GenerationHandler(Response, ABC):
         return wire.encode_json(self.build_response(replies))
 
     def _encode_events(self, events: Iterable[Json | str]) -> bytes:
+        if self.stream_type == wire.JSON_LINES:
+            return b"".join(map(wire.encode_line, events))
         return b"".join(wire.encode_event(each, is_named=self.uses_named_events) for each in events)
 
     async def _send_events(self, send: Send, data: bytes, *, is_last: bool = False) -> None:
         # Status 200 waits for the first event, so that an earlier error can have its own status.
         if not self._has_sent_headers:
             self._has_sent_headers = True
-            headers = list(_STREAM_HEADERS)
+            headers = [(b"content-type", self.stream_type), *_STREAM_HEADERS]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": not is_last})

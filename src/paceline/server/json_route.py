@@ -127,6 +127,18 @@ async def run_until_disconnect(
     return None if task.cancelled() else task.result()
 
 
+async def read_json(request: Request, extract: Callable[[Any], Result]) -> tuple[bytes, Result]:
+    """Receive a body to pass on. Return its bytes, and what `extract` takes from its JSON."""
+    encoding = get_content_encoding(request)
+    data = await read_body(request, request.app.state.service.options.timeout)
+
+    def parse() -> Result:
+        return extract(_load_json(decompress(data, encoding)) if data else None)
+
+    is_small = encoding == "identity" and len(data) < _LARGE_BODY_BYTES
+    return data, parse() if is_small else await asyncio.to_thread(parse)
+
+
 async def read_body(request: Request, timeout: float) -> bytes:
     """Receive a request's raw body. Raises 413 if it is too large, and 408 if it is too slow."""
     _check_body_size(int(request.headers.get("content-length", 0)))
@@ -169,15 +181,18 @@ def _check_body_size(size: int) -> None:
 
 
 def _parse_json(data: bytes) -> Any:
+    return _sanitize(_load_json(data), [], itertools.count(1))
+
+
+def _load_json(data: bytes) -> Any:
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
         raise invalid("body", f"it has more than {MAX_JSON_VALUES:,} commas and brackets")
     try:
-        value = json.loads(data)
+        return json.loads(data)
     except RecursionError:
         raise invalid("body", f"it is nested more than {MAX_JSON_DEPTH} deep") from None
     except ValueError as error:
         raise invalid("body", f"it is not JSON ({error})") from None
-    return _sanitize(value, [], itertools.count(1))
 
 
 def _sanitize(value: Any, location: list[str | int], containers: Iterator[int]) -> Any:

@@ -3,26 +3,25 @@
 import asyncio
 import contextlib
 import errno
-import logging
 import math
 import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from paceline.concurrency import wait_in_slices
 from paceline.errors import OptionError, ResourceError
 from paceline.options.server import ServerOptions
 from paceline.runtime.base import Runtime
-from paceline.server.access import is_local, read_api_keys
+from paceline.server.access import read_api_keys
 from paceline.server.app import create_app
 from paceline.server.service import Service
-
-logger = logging.getLogger(__name__)
 
 # Both values are judgements.
 _KEEP_ALIVE_SECONDS = 75  # longer than most proxies keep an idle connection
@@ -55,17 +54,30 @@ class _HeaderTimeoutProtocol(H11Protocol):
             self.transport.close()
 
 
+class Lifecycle(Protocol):
+    """What a `Server` needs of the state behind its app: that of one model, or of a router."""
+
+    options: ServerOptions
+
+    def load(self) -> None:
+        """Get ready on the calling thread. Until then, requests get 503."""
+
+    def begin_draining(self) -> None:
+        """End the responses that would otherwise go on forever."""
+
+    def cancel_requests(self) -> None:
+        """End every request with a 503."""
+
+    def close(self) -> None: ...
+
+
 class Server:
-    """A running HTTP server, on a background thread.
+    """A running HTTP server, on a background thread. It listens as soon as it is constructed."""
 
-    It listens as soon as it is constructed, and answers 503 until `service.load` has returned.
-    """
-
-    def __init__(self, options: ServerOptions, open_runtime: Callable[[], Runtime]) -> None:
-        self.service = Service(options, open_runtime)
-        keys = read_api_keys(options)
+    def __init__(self, service: Lifecycle, app: ASGIApp) -> None:
+        self.service, options = service, service.options
         config = uvicorn.Config(
-            create_app(self.service, keys),
+            app,
             log_config=None,
             log_level="error",
             access_log=False,
@@ -83,8 +95,6 @@ class Server:
             sockets = [opened.enter_context(each) for each in _open_sockets(options, opened)]
             self._sockets = opened.pop_all()
         self.urls = [_format_url(each, options) for each in sockets]
-        if not keys and not all(map(is_local, options.host)):
-            logger.warning("Anyone who can reach this machine may use the server; set --api-key.")
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=[sockets], daemon=True)
         self._thread.start()
@@ -97,6 +107,7 @@ class Server:
             return not self._thread.is_alive() or is_interrupted()
 
         self._server.should_exit = True
+        self.service.begin_draining()
         wait_in_slices(wait_for_exit, self.service.options.drain_seconds)
 
     def close(self) -> None:
@@ -108,6 +119,12 @@ class Server:
         self._thread.join(_SHUTDOWN_SECONDS)
         self.service.close()
         self._sockets.close()
+
+
+def serve_model(options: ServerOptions, open_runtime: Callable[[], Runtime]) -> Server:
+    """Start the server of one model. It answers 503 until its `service.load` has returned."""
+    service = Service(options, open_runtime)
+    return Server(service, create_app(service, read_api_keys(options)))
 
 
 def _open_sockets(options: ServerOptions, cleanup: contextlib.ExitStack) -> Iterator[socket.socket]:

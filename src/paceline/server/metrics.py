@@ -69,7 +69,7 @@ class ServerMetrics:
         """Format `counts` as Prometheus text. Token rates cover the time since the last scrape."""
         families = list(self._build_families(counts, counts - self._at_last_scrape))
         self._at_last_scrape = counts
-        return generate_latest(_FixedCollector(families))
+        return format_metrics(families)
 
     def _build_families(self, counts: Counter[str], recent: Counter[str]) -> Iterator[Metric]:
         for name, description in _COUNTERS.items():
@@ -105,6 +105,10 @@ class ServerMetrics:
         }
         for name, (description, value) in gauges.items():
             yield GaugeMetricFamily(_PREFIX + name, description, value)
+
+
+def format_metrics(families: list[Metric]) -> bytes:
+    return generate_latest(_FixedCollector(families))
 
 
 class _FixedCollector(Collector):

@@ -27,6 +27,12 @@ class ResponseStore:
         self._lock = threading.RLock()
         self.size_bytes = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
     def add(self, scope: str, response: Json, input_items: Sequence[Json]) -> None:
         """Store a response with the whole input that led to it."""
         digests = []

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import os
 import time
 from collections import Counter
@@ -16,6 +17,8 @@ import fastapi
 
 from paceline.chat.dialect import Dialect
 from paceline.engine.request import Request
+from paceline.hub.names import public_name
+from paceline.hub.ollama import Modelfile, read_modelfile
 from paceline.options import RequestOptions
 from paceline.options.server import ServerOptions
 from paceline.runtime.base import Runtime
@@ -25,8 +28,9 @@ from paceline.server.metrics import ServerMetrics
 
 logger = logging.getLogger(__name__)
 
-# These three values are judgements.
+# These values are judgements.
 _CHECK_SECONDS = 1.0  # between checks for a changed model file
+_MIN_CHECK_SECONDS = 0.01  # so that a tiny keep_alive cannot make the event loop spin
 _RETRY_SECONDS = 5.0  # between attempts to load a file that failed to load
 _SPARE_THREADS = 32  # in a tenant's pool, beyond one for each place in its queue
 
@@ -43,6 +47,9 @@ class ModelDescription(NamedTuple):
     eos_token: str
     end_tokens: Sequence[int]
     serves_embeddings: bool
+    name: str
+    """The model's name in responses: its alphabetically first alias, or what it was loaded by."""
+    modelfile: Modelfile
 
     @classmethod
     def from_runtime(cls, runtime: Runtime) -> "ModelDescription":
@@ -57,12 +64,9 @@ class ModelDescription(NamedTuple):
                 vocabulary.spelling(vocabulary.eos),
                 vocabulary.end_tokens,
                 runtime.serves_embeddings,
+                min(runtime.info.aliases, default=public_name(runtime.source)),
+                read_modelfile(runtime.source, runtime.info.path),
             )
-
-    @property
-    def name(self) -> str:
-        """The model's name in responses: its alphabetically first alias, or else its path."""
-        return min(self.info.aliases, default=str(self.info.path))
 
 
 class SlotUse(NamedTuple):
@@ -98,6 +102,8 @@ class Service:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_shutting_down = False
         self._last_used = time.monotonic()
+        idle_seconds = options.sleep_idle_seconds
+        self._keep_alive_seconds = idle_seconds if idle_seconds > 0 else math.inf
         self._thread_pools: list[ThreadPoolExecutor] = []
 
     def load(self) -> None:
@@ -106,6 +112,9 @@ class Service:
         self._last_used = time.monotonic()
         self._runtime, self._description = runtime, ModelDescription.from_runtime(runtime)
         self._reload_reason = None
+
+    def begin_draining(self) -> None:
+        """Do nothing: every response of one model ends by itself."""
 
     def cancel_requests(self) -> None:
         """End every current and future request with a 503, because the server is shutting down."""
@@ -203,18 +212,29 @@ class Service:
 
     async def watch_model(self) -> None:
         """Until shutdown, reload the model when its file changes, and unload it when it is idle."""
-        max_idle = self.options.sleep_idle_seconds
-        may_sleep = max_idle > 0
-        interval = min(max_idle / 4, _CHECK_SECONDS) if may_sleep else _CHECK_SECONDS
         while not self._is_shutting_down:
             if self._reload_reason or self._failure_reason:
                 await self._ensure_loaded()
-            async with self._load_lock:
-                is_idle = not self._active_uses and time.monotonic() - self._last_used > max_idle
-                if may_sleep and is_idle and self._runtime:
-                    await self._unload(self._runtime)
-                    logger.info("The model is unloaded until the next request.")
+            await self.unload_if_idle()
+            interval = min(self._keep_alive_seconds / 4 or math.inf, _CHECK_SECONDS)
+            interval = max(interval, _MIN_CHECK_SECONDS)
             await asyncio.sleep(_RETRY_SECONDS if self._reload_reason else interval)
+
+    def keep_alive(self, seconds: float | None) -> None:
+        """From now on, unload the model once it has been idle this long. None changes nothing."""
+        if seconds is not None:
+            self._keep_alive_seconds, self._last_used = seconds, time.monotonic()
+
+    @property
+    def seconds_until_unload(self) -> float:
+        idle = 0 if self._active_uses else time.monotonic() - self._last_used
+        return self._keep_alive_seconds - idle
+
+    async def unload_if_idle(self) -> None:
+        async with self._load_lock:
+            if self._runtime and not self._active_uses and self.seconds_until_unload <= 0:
+                await self._unload(self._runtime)
+                logger.info("The model is unloaded until the next request.")
 
     async def _ensure_loaded(self) -> None:
         """Load the model if it is unloaded, failed or changed on disk. Errors are only logged."""

@@ -247,5 +247,19 @@ async def get_tenant(request: fastapi.Request) -> Tenant:
     return tenants[name]
 
 
+SavedTenants: TypeAlias = dict[str, tuple[dict[str, Any], ResponseStore]]
+"""Each API key's default options and stored responses, to carry them to another process."""
+
+
+def save_tenants(app: fastapi.FastAPI) -> SavedTenants:
+    return {name: (each.defaults, each.responses) for name, each in app.state.tenants.items()}
+
+
+def restore_tenants(app: fastapi.FastAPI, saved: SavedTenants) -> None:
+    for name, state in saved.items():
+        tenant = app.state.tenants[name] = Tenant(app.state.service, name)
+        tenant.defaults, tenant.responses = state
+
+
 TenantDep = Annotated[Tenant, fastapi.Depends(get_tenant)]
 """The annotation with which a FastAPI route's parameter receives the caller's `Tenant`."""

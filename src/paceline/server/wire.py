@@ -1,4 +1,4 @@
-"""The wire formats of responses: JSON and server-sent events (SSE)."""
+"""The wire formats of responses: JSON, server-sent events (SSE) and JSON lines."""
 
 import json
 from typing import Any
@@ -7,6 +7,10 @@ from starlette.responses import Response
 
 Json = dict[str, Any]
 
+# The content types of streams.
+EVENT_STREAM = b"text/event-stream"
+JSON_LINES = b"application/x-ndjson"
+
 PING = b":\n\n"
 """An empty SSE comment, which keeps a silent stream's connection open."""
 
@@ -14,6 +18,10 @@ PING = b":\n\n"
 def encode_json(value: Any) -> bytes:
     """Encode a value as compact JSON in ASCII. Some clients would end a line at a raw U+2028."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def encode_line(value: Any) -> bytes:
+    return encode_json(value) + b"\n"
 
 
 def encode_event(data: Any, *, is_named: bool = False) -> bytes:

@@ -22,9 +22,29 @@ async function fetchApi(path, init = {}) {
   throw Object.assign(new Error(error.message), { status: response.status });
 }
 
+async function listModels() {
+  const { data } = await (await fetchApi("v1/models")).json();
+  const usable = data.filter((model) => model.paceline.task === "generation");
+  if (!usable.length) throw new Error("This server has no model to chat with; `paceline pull` gets one.");
+  const loaded = usable.find((model) => model.status.value === "loaded");
+  const options = usable.map((model) => new Option(model.id, model.id, false, model === loaded));
+  $("models").replaceChildren(...options);
+  $("models").hidden = false;
+}
+
 async function describeModel() {
   try {
-    const props = await (await fetchApi("props")).json();
+    let props = await (await fetchApi("props")).json();
+    if (props.role === "router") {
+      if ($("models").hidden) await listModels();
+      showError("");
+      $("model").textContent = "";
+      $("legend").replaceChildren();
+      // Looking at a model must not load it, and so unload another.
+      const query = new URLSearchParams({ model: $("models").value, autoload: false });
+      props = await fetchApi(`props?${query}`).then((response) => response.json(), () => null);
+      if (!props) return;
+    }
     const { exact, inexact_reason, drafters } = props.paceline;
     const name = props.model_alias.split("/").pop();
     $("model").textContent = `${name} · ${exact ? "exact" : `not exact: ${inexact_reason}`}`;
@@ -103,6 +123,7 @@ async function ask(content) {
   const history = messages;
   const question = { role: "user", content };
   const request = {
+    model: $("models").value,
     messages: [...history, question],
     // The replay needs the same seed. 31 bits avoid 2 ** 32 - 1, which asks for a random one.
     seed: crypto.getRandomValues(new Uint32Array(1))[0] >>> 1,
@@ -148,6 +169,7 @@ $("form").addEventListener("submit", async (event) => {
   setRunning(new AbortController());
   await ask(content);
   setRunning(null);
+  if (!$("model").textContent && $("error").hidden) describeModel();
 });
 $("prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -162,4 +184,5 @@ $("clear").addEventListener("click", () => {
   $("hint").hidden = false;
 });
 $("key").addEventListener("change", describeModel);
+$("models").addEventListener("change", describeModel);
 describeModel();

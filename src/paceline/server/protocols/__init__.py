@@ -3,6 +3,7 @@
     openai/         /v1/chat/completions and /v1/completions
     responses/      /v1/responses
     anthropic/      /v1/messages
+    ollama/         /api/chat, /api/generate, /api/embed, /api/tags and the like
     llama_server/   /completion, /infill, /tokenize, /slots, /props, /health and the like
     embeddings.py   /v1/embeddings, /embedding and /rerank
 
@@ -24,5 +25,6 @@ To add a route:
 A route that generates text declares a `GenerationBody` and returns a `GenerationHandler`. Subclass
 `prompts.PromptHandler` for raw prompts, or `messages.ChatHandler` for conversations.
 
-API keys, CORS, the body limits, `--api-prefix` and /openapi.json cover a new route automatically.
+API keys, CORS, the body limits, `--api-prefix` and /openapi.json cover a new route automatically,
+and a router with several models forwards it.
 """

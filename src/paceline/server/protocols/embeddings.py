@@ -31,7 +31,7 @@ class EmbeddingBody(Body):
     embd_normalize: int | None = None
     dimensions: int | None = None
     cache_salt: str | None = None
-    truncate: bool | int = False
+    truncate: bool | int | None = None
 
 
 class RerankBody(Body):
@@ -40,7 +40,7 @@ class RerankBody(Body):
     texts: Array[str] | None = None
     top_n: int | None = None
     return_text: bool = False
-    truncate: bool | int = False
+    truncate: bool | int | None = None
 
 
 @router.post("/v1/embeddings")
@@ -52,7 +52,7 @@ async def openai_embeddings(
     def embed(runtime: Runtime) -> PendingEmbedding[FloatArray]:
         inputs = _build_inputs(runtime, service, body)
         return runtime.embedder.embed(
-            inputs, body.embd_normalize, body.dimensions, body.truncate, scope=scope
+            inputs, body.embd_normalize, body.dimensions, _truncation(service, body), scope=scope
         )
 
     def format_result(rows: FloatArray, tokens: int) -> Json:
@@ -62,7 +62,7 @@ async def openai_embeddings(
         ]
         return _build_envelope(service, tokens) | {"data": data}
 
-    return await _respond(tenant, "--embeddings", embed, format_result)
+    return await respond(tenant, "--embeddings", embed, format_result)
 
 
 @router.post("/embedding")
@@ -74,9 +74,9 @@ async def embeddings(body: EmbeddingBody, service: ServiceDep, tenant: TenantDep
     def embed(runtime: Runtime) -> PendingEmbedding[Any]:
         inputs, embedder = _build_inputs(runtime, service, body), runtime.embedder
         if embedder.pooling == "none":
-            return embedder.embed_tokens(inputs, body.truncate, scope=scope)
+            return embedder.embed_tokens(inputs, _truncation(service, body), scope=scope)
         return embedder.embed(
-            inputs, body.embd_normalize, body.dimensions, body.truncate, scope=scope
+            inputs, body.embd_normalize, body.dimensions, _truncation(service, body), scope=scope
         )
 
     def format_result(results: FloatArray | list[FloatArray], tokens: int) -> list[Json]:
@@ -85,7 +85,7 @@ async def embeddings(body: EmbeddingBody, service: ServiceDep, tenant: TenantDep
             for index, rows in enumerate(results)
         ]
 
-    return await _respond(tenant, "--embeddings", embed, format_result)
+    return await respond(tenant, "--embeddings", embed, format_result)
 
 
 @router.post("/rerank")
@@ -102,8 +102,10 @@ async def rerank(body: RerankBody, service: ServiceDep, tenant: TenantDep) -> Re
         if runtime.embedder.pooling != "rank":
             raise route_disabled("--rerank")
         documents = body.documents or body.texts or []
-        _check_count("documents", documents)
-        return runtime.embedder.rerank(body.query, documents, body.top_n, body.truncate)
+        check_count("documents", documents)
+        return runtime.embedder.rerank(
+            body.query, documents, body.top_n, _truncation(service, body)
+        )
 
     def format_result(ranked: list[Any], tokens: int) -> Json | list[Json]:
         if body.documents:
@@ -115,10 +117,10 @@ async def rerank(body: RerankBody, service: ServiceDep, tenant: TenantDep) -> Re
             for each in ranked
         ]
 
-    return await _respond(tenant, "--rerank", rank, format_result)
+    return await respond(tenant, "--rerank", rank, format_result)
 
 
-async def _respond(
+async def respond(
     tenant: Tenant,
     flag: str,
     start: Callable[[Runtime], PendingEmbedding[Result]],
@@ -135,6 +137,10 @@ async def _respond(
     return await tenant.run_in_thread(lambda: JsonResponse(format_result(result, tokens)))
 
 
+def _truncation(service: Service, body: EmbeddingBody | RerankBody) -> bool | int:
+    return service.options.truncate if body.truncate is None else body.truncate
+
+
 def _build_inputs(runtime: Runtime, service: Service, body: EmbeddingBody) -> list[Any]:
     field, raw = ("content", body.content) if body.input is None else ("input", body.input)
     if raw is None:
@@ -149,11 +155,11 @@ def _build_inputs(runtime: Runtime, service: Service, body: EmbeddingBody) -> li
         return tokenize_prompt(runtime, field, prompt, add_special=True)
 
     prompts = split_prompts(raw)
-    _check_count(field, prompts)
+    check_count(field, prompts)
     return list(map(build_input, prompts))
 
 
-def _check_count(field: str, items: list[Any]) -> None:
+def check_count(field: str, items: list[Any]) -> None:
     if not 0 < len(items) <= MAX_EMBEDDING_INPUTS:
         raise invalid(field, f"it should have from 1 to {MAX_EMBEDDING_INPUTS:,} items")
 
