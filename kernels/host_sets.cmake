@@ -2,7 +2,8 @@
 function(find_host_sets result)
     set(sets portable)
     if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-        execute_process(COMMAND ${CMAKE_CXX_COMPILER} -march=native -dM -E -x c++ /dev/null
+        separate_arguments(words UNIX_COMMAND "${CMAKE_CXX_COMPILER_ARG1}")  # as in CXX="ccache g++"
+        execute_process(COMMAND ${CMAKE_CXX_COMPILER} ${words} -march=native -dM -E -x c++ /dev/null
                         OUTPUT_VARIABLE macros COMMAND_ERROR_IS_FATAL ANY)
         set(names avx2 avx_vnni avx512 avx512_vnni)
         set(features __AVX2__ __AVXVNNI__ __AVX512BW__ __AVX512VNNI__)

@@ -32,6 +32,10 @@ Kernels = Literal["fastest", "supported", "all"]
 """Which instruction sets of our kernels to compile: see PACELINE_KERNELS in CMakeLists.txt."""
 
 
+class BuildError(SetupError):
+    """CMake or the compiler failed."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The inputs that determine a build of libllama, and so its key in the cache.
@@ -85,13 +89,15 @@ def _build_in(folder: Path, recipe: Recipe, kernels: Kernels, python: Path) -> P
     }
 
     def cmake(*arguments: str | Path) -> None:
-        run(
-            *("cmake", *arguments),
-            env=variables,
-            failure=f"The build with {shlex.join(recipe.cmake_arguments)} failed; the reason is "
-            "above. docs/install.md lists what each back end needs, and `./dev setup --backend "
-            "cpu` needs only a compiler.",
+        failure = (
+            f"The build with {shlex.join(recipe.cmake_arguments)} failed; the reason is above. "
+            "docs/install.md lists what each back end needs, and `./dev setup --backend cpu` "
+            "needs only a compiler."
         )
+        try:
+            run("cmake", *arguments, env=variables, failure=failure)
+        except SetupError:
+            raise BuildError(failure) from None
 
     def compile_libllama(scratch: Path) -> Path:
         log(f"Compiling llama.cpp, once for all checkouts. It is kept in {scratch.parent}.")

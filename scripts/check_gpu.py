@@ -12,7 +12,7 @@ import tarfile
 from pathlib import Path
 
 from scripts.build import Recipe, build_libs
-from scripts.host import CHECKOUT, SetupError, build_once, cache_folder, digest, log, run
+from scripts.host import CHECKOUT, SetupError, build_once, cache_folder, digest, log, run, unpack
 from scripts.llama_source import SDIST_FOLDER, llama_source
 from scripts.lock_file import LOCK_FILE, runtime_requirements
 
@@ -89,8 +89,7 @@ def _run_stages(backend: str, stages: list[str]) -> None:
 
 
 def _unpack_source(scratch: Path) -> Path:
-    with tarfile.open(PACK / _SOURCE) as archive:
-        archive.extractall(scratch, filter="data")
+    unpack(PACK / _SOURCE, scratch)
     return scratch / "source"
 
 

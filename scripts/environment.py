@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from scripts.backends import choose_backend
-from scripts.build import Recipe, build_libs, replace_folder, require_compiler
+from scripts.build import BuildError, Recipe, build_libs, replace_folder, require_compiler
 from scripts.host import (
     CHECKOUT,
     create_venv,
@@ -57,7 +57,14 @@ def set_up(backend: str | None, *, dev_tools: bool = False, command: Sequence[st
     with locked(CHECKOUT / "build/dev.lock"):
         current = _read_state()  # The previous holder of the lock may have done the work.
         wanted = _wanted_state(current, backend, dev_tools)
-        if current != wanted:
+        try:
+            if current != wanted:
+                _install(current, wanted, command)
+        except BuildError:
+            if backend or current.backend or wanted.backend == "cpu":
+                raise
+            log(f"The {wanted.backend} back end cannot be built here, so the cpu one is used.")
+            wanted = _wanted_state(current, "cpu", dev_tools)
             _install(current, wanted, command)
         return wanted
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,6 +58,13 @@ def locked(path: Path) -> Iterator[None]:
 def digest(value: object) -> str:
     """Hash a value's `repr`, to name what is built from it."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def unpack(archive: Path, folder: Path, is_wanted: Callable[[str], object] = bool) -> None:
+    """Unpack the members of a tar archive whose names are wanted."""
+    with tarfile.open(archive) as opened:
+        opened.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
+        opened.extractall(folder, (member for member in opened if is_wanted(member.name)))
 
 
 def is_missing_or_empty(path: Path) -> bool:

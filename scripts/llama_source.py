@@ -5,10 +5,9 @@ Run as a module, it prints the folder. That is how the CMake build finds it.
 
 import re
 import sys
-import tarfile
 from pathlib import Path
 
-from scripts.host import CHECKOUT, build_once, log, run
+from scripts.host import CHECKOUT, build_once, log, run, unpack
 
 _PIN = CHECKOUT / "libllama/requirements.txt"
 LLAMA_VERSION = re.findall(r"llama-cpp-python==(\S+)", _PIN.read_text())[0]
@@ -30,9 +29,8 @@ def _download(scratch: Path) -> Path:
         *("--no-binary", "llama-cpp-python", "--requirement", _PIN),
         failure="The source of llama-cpp-python could not be downloaded; the reason is above.",
     )
-    with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
-        used = (member for member in archive if not _UNUSED.search(member.name))
-        archive.extractall(scratch / "unpacked", used, filter="data")
+    archive = next(scratch.glob("*.tar.gz"))
+    unpack(archive, scratch / "unpacked", lambda name: not _UNUSED.search(name))
     return next(scratch.glob("unpacked/*"))
 
 

@@ -262,6 +262,18 @@ def test_a_failed_build_caches_nothing_and_leaves_the_old_environment(tools):
     assert tools.set_up() == []
 
 
+def test_a_back_end_that_was_only_guessed_falls_back_to_the_cpu(tools, monkeypatch, capsys):
+    def fail_for_cuda():
+        if "-DGGML_CUDA=ON" in tools.configuration:
+            raise SetupError
+
+    monkeypatch.setattr(environment, "choose_backend", lambda: "cuda")
+    tools.during_compile = fail_for_cuda
+    assert environment.set_up(None).backend == "cpu"
+    assert "cuda back end cannot be built here" in capsys.readouterr().err
+    assert tools.set_up() == []
+
+
 def test_the_lock_file_holds_only_pins():
     """A URL or a path would tie it to the machine on which it was written."""
     _, *lines = lock_file.LOCK_FILE.read_text().splitlines()

@@ -20,7 +20,7 @@ from paceline.cli.main import cli
 from paceline.cli.serve import serve
 from paceline.native.log import capture_log
 from paceline.options import LoadOptions, RequestOptions
-from paceline.options.server import ServerOptions
+from paceline.options.server import RouterOptions, ServerOptions
 from scripts.llama_source import llama_source
 from support.signals import signal_another_thread
 
@@ -48,7 +48,7 @@ def test_every_flag_of_llama_server_is_handled_once_with_its_number_of_values():
 
 def test_every_variable_of_llama_server_is_known():
     known = {flag.variable for flag in foreign_flags()}
-    for kind in (LoadOptions, RequestOptions, ServerOptions):
+    for kind in (LoadOptions, RequestOptions, ServerOptions, RouterOptions):
         known |= {kind.env_variable(name) for name in kind.model_fields}
     theirs = {variable for _, _, variable in llama_server_flags() if variable}
     assert theirs - known == {"LLAMA_ARG_LOG_FILE", "LLAMA_ARG_LOG_VERBOSITY"}  # which click reads

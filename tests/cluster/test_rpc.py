@@ -173,7 +173,7 @@ def test_a_worker_that_cannot_start_says_why(workers):
 def test_a_build_without_rpc_says_how_to_get_it(model, monkeypatch):
     monkeypatch.setattr(rpc.llama, "llama_supports_rpc", lambda: False)
     for start in (lambda: RpcWorker(port=0), lambda: LLM(model, rpc="127.0.0.1:1")):
-        with pytest.raises(WorkerError, match="-DGGML_RPC=on"):
+        with pytest.raises(WorkerError, match="without -DGGML_RPC=OFF"):
             start()
 
 

@@ -145,6 +145,6 @@ def test_only_loopback_and_unix_sockets_are_local(host, expected):
 
 @pytest.mark.parametrize(("options", "warns"), [({}, True), ({"api_key": "k"}, False)])
 def test_listening_beyond_loopback_without_a_key_warns(tiny, monkeypatch, caplog, options, warns):
-    monkeypatch.setattr("paceline.server.listening.is_local", lambda host: False)
+    monkeypatch.setattr("paceline.server.access.is_local", lambda host: False)
     with serving(tiny(), loads=False, **options):
         assert ("--api-key" in caplog.text) == warns

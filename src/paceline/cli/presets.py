@@ -18,6 +18,7 @@ from paceline.textfiles import read_text
 logger = logging.getLogger(__name__)
 
 _BEFORE_ANY_SECTION = "\0"
+_COMMENT = re.compile(r"\s(;|#(?!})).*")  # but "#}" ends a comment of a Jinja template
 _NOT_FLAGS = ("load-on-startup", "stop-timeout", "dedup-cache-models", "version")
 
 
@@ -30,17 +31,13 @@ def read_sections(path: Path) -> dict[str, dict[str, str]]:
     # An indented line would otherwise continue the value before it.
     lines = map(str.strip, read_text(path, error=OptionError).splitlines())
     try:
-        parser.read_file([f"[{_BEFORE_ANY_SECTION}]", *map(_without_comment, lines)])
+        parser.read_file([f"[{_BEFORE_ANY_SECTION}]", *(_COMMENT.sub("", line) for line in lines)])
     except configparser.ParsingError as error:
         number, _ = error.errors[0]
         raise OptionError(f"Line {number - 1} of {path} should be KEY = VALUE or [NAME].") from None
     sections = {name.strip(): dict(parser[name]) for name in parser.sections()}
     sections["*"] = sections.pop(_BEFORE_ANY_SECTION) | sections.get("*", {})
     return sections
-
-
-def _without_comment(line: str) -> str:
-    return line.partition(" ;")[0].partition(" #")[0]
 
 
 def parse_section(command: Command, section: Mapping[str, str]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ _router_flags = FlagSet(RouterOptions)
 _ONE_MODEL_OPTIONS = {"alias", "hf_file", "shard", "mmproj", "mmproj_url"}
 # Listening and access are the router's, whatever a preset says.
 _PER_MODEL_SERVER_OPTIONS = {*RouteOptions.model_fields, *ServerLimitOptions.model_fields}
+_Start = Callable[[], "Server"]
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _flag = partial(click.option, cls=Flag)
 
@@ -144,8 +145,6 @@ def serve(ctx: click.Context, /, arguments: tuple[str, ...], **values: Any) -> N
     It takes llama-server's command line. Request options, such as --temperature, set the defaults
     for requests.
     """
-    from paceline.server.access import is_open_to_network  # the other commands start faster
-
     if values["log_disable"]:
         values |= {"verbose": False, "verbosity": 0}
     start_logging(values["verbosity"], verbose=values["verbose"])
@@ -164,16 +163,15 @@ def serve(ctx: click.Context, /, arguments: tuple[str, ...], **values: Any) -> N
         raise click.UsageError(f"Unexpected argument {arguments[0]!r}; give all models alike.")
     models = (LoadOptions.parse(sources).source,) if sources else arguments
 
-    signals = _StopSignals()
     if len(models) == 1 and not limits.models_dir and not limits.models_preset:
         keywords = {key: keywords[key] for key in keywords.keys() - SOURCE_OPTIONS}
         load_options = LoadOptions.parse(keywords | (sources or {"model": models[0]}))
-        server = _serve_one(load_options, _read_request_defaults(values), options)
+        start = _plan_one(load_options, _read_request_defaults(values), options)
     else:
-        server = _serve_several(ctx, models, limits, options)
-    with contextlib.closing(server):
-        if is_open_to_network(options):
-            logger.warning("Anyone who can reach this machine may use the server; set --api-key.")
+        start = _plan_several(ctx, models, limits, options)
+
+    signals = _StopSignals()
+    with contextlib.closing(start()) as server:
         signals.run_interruptibly(server.service.load)
         if not signals.count:
             logger.info("Listening on %s", " and ".join(server.urls))
@@ -182,15 +180,15 @@ def serve(ctx: click.Context, /, arguments: tuple[str, ...], **values: Any) -> N
             server.drain(lambda: signals.count > 1)
 
 
-def _serve_one(load: LoadOptions, defaults: RequestOptions, options: ServerOptions) -> "Server":
-    from paceline.server.listening import serve_model
+def _plan_one(load: LoadOptions, defaults: RequestOptions, options: ServerOptions) -> _Start:
+    from paceline.server.listening import serve_model  # the other commands start faster without it
 
-    return serve_model(options, lambda: open_runtime(load, defaults))
+    return partial(serve_model, options, lambda: open_runtime(load, defaults))
 
 
-def _serve_several(
+def _plan_several(
     ctx: click.Context, models: Sequence[str], limits: RouterOptions, options: ServerOptions
-) -> "Server":
+) -> _Start:
     from paceline.server.router.app import serve_models
     from paceline.server.router.catalog import Catalog
 
@@ -199,7 +197,7 @@ def _serve_several(
             f"{flag_of(given[0])} is for one model; put it in a --models-preset."
         )
     catalog = Catalog(models, limits, partial(_read_presets, ctx, limits.models_preset))
-    return serve_models(catalog, limits, options)
+    return partial(serve_models, catalog, limits, options)
 
 
 def _read_presets(ctx: click.Context, path: Path | None) -> dict[str, "Preset"]:
@@ -221,6 +219,8 @@ def _build_preset(ctx: click.Context, *sections: Mapping[str, str]) -> "Preset":
     own: dict[str, Any] = {}
     for section in sections:
         own |= presets.parse_section(ctx.command, section)
+    if own.keys() & {"api_key", "api_key_file"}:  # Ignoring it would leave the server open.
+        raise OptionError("API keys are for all models; give --api-key on the command line.")
     values = ctx.params | own | presets.given_values(ctx)
     # Only a section names its model. Those of the command line are served beside it.
     load = {

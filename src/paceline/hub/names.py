@@ -65,7 +65,7 @@ def find_local_model(name: str) -> LocalModel | None:
 
     A name that could be a repository on the hub must be exactly that of another program's model.
     """
-    if name.lower().endswith(".gguf"):
+    if name.lower().endswith(".gguf") and ":" not in name:  # Ollama's tags may end like that
         return None
     if "/" not in name:
         return match_name(name, local_models(), by_prefix=True)

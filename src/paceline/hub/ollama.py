@@ -59,12 +59,12 @@ def explain_unlisted(name: str) -> None:
     raise ModelError(f"Ollama's {manifest.name} lacks its file; run `ollama pull` again.")
 
 
-def read_modelfile(name: str, path: Path) -> Modelfile:
-    """Return the settings of the model `name` at `path`, or none unless it is one of Ollama's."""
+def read_modelfile(path: Path, *names: str) -> Modelfile:
+    """Return the settings of Ollama's model at `path` that one of `names` means, if any does."""
     # Models that were created from the same file differ only in their settings.
     manifests = {each.name: each for each in _read_manifests() if each.layers.get("model") == path}
     models = [_as_model(manifest) for manifest in manifests.values()]
-    found = match_name(name, models, by_prefix=True)
+    found = next(filter(None, (match_name(name, models, by_prefix=True) for name in names)), None)
     layers = manifests[found.name].layers if found else {}
     system = read_text(layers["system"], error=ModelError) if "system" in layers else ""
     return Modelfile(system, read_cached_json(layers["params"]) if "params" in layers else {})

@@ -74,7 +74,7 @@ class UrlModel:
 def downloaded_models() -> Iterator[LocalModel]:
     """Yield every model that was downloaded by URL."""
     for path in _root().glob("*/source.json"):
-        if record := read_cached_json(path):
+        if (record := read_cached_json(path)).keys() >= {"name", "file"}:
             yield LocalModel(record["name"], path.with_name(record["file"]), "url")
 
 

@@ -42,7 +42,7 @@ def read_api_keys(options: ServerOptions) -> list[str]:
 
 def is_open_to_network(options: ServerOptions) -> bool:
     """Whether other machines can use the server without a key."""
-    return not read_api_keys(options) and not all(map(is_local, options.host))
+    return not all(map(is_local, options.host)) and not read_api_keys(options)
 
 
 def is_local(host: str) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import math
 import socket
 import ssl
@@ -19,9 +20,11 @@ from paceline.concurrency import wait_in_slices
 from paceline.errors import OptionError, ResourceError
 from paceline.options.server import ServerOptions
 from paceline.runtime.base import Runtime
-from paceline.server.access import read_api_keys
+from paceline.server.access import is_open_to_network, read_api_keys
 from paceline.server.app import create_app
 from paceline.server.service import Service
+
+logger = logging.getLogger(__name__)
 
 # Both values are judgements.
 _KEEP_ALIVE_SECONDS = 75  # longer than most proxies keep an idle connection
@@ -95,6 +98,8 @@ class Server:
             sockets = [opened.enter_context(each) for each in _open_sockets(options, opened)]
             self._sockets = opened.pop_all()
         self.urls = [_format_url(each, options) for each in sockets]
+        if is_open_to_network(options):
+            logger.warning("Anyone who can reach this machine may use the server; set --api-key.")
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=[sockets], daemon=True)
         self._thread.start()

@@ -16,6 +16,7 @@ from typing import Annotated, NamedTuple
 import fastapi
 
 from paceline.chat.dialect import Dialect
+from paceline.chat.strings import without_surrogates
 from paceline.engine.request import Request
 from paceline.hub.names import public_name
 from paceline.hub.ollama import Modelfile, read_modelfile
@@ -64,8 +65,8 @@ class ModelDescription(NamedTuple):
                 vocabulary.spelling(vocabulary.eos),
                 vocabulary.end_tokens,
                 runtime.serves_embeddings,
-                min(runtime.info.aliases, default=public_name(runtime.source)),
-                read_modelfile(runtime.source, runtime.info.path),
+                min(runtime.info.aliases, default=without_surrogates(public_name(runtime.source))),
+                read_modelfile(runtime.info.path, runtime.source, *runtime.info.aliases),
             )
 
 

@@ -2,7 +2,7 @@
 
 import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
@@ -61,6 +61,10 @@ def test_the_least_recently_used_idle_model_leaves_and_a_busy_one_stays(folder):
 
 
 def test_a_model_waits_for_a_busy_one_and_is_not_overtaken(folder):
+    def unanswered(request):
+        """The busy model takes new requests until the other one's file has been checked."""
+        return request if wait([request], timeout=2).not_done else None
+
     with (
         running_router("--models-dir", folder, "--models-max", 1, "-c", 0) as router,
         ThreadPoolExecutor() as clients,
@@ -68,9 +72,7 @@ def test_a_model_waits_for_a_busy_one_and_is_not_overtaken(folder):
         with router.stream_forever("a"):
             waiting = clients.submit(router.complete, "b")
             eventually(lambda: router.statuses()["b"]["value"] == "loading")
-            later = clients.submit(router.complete, "a")
-            with pytest.raises(TimeoutError):
-                later.result(0.5)
+            later = eventually(lambda: unanswered(clients.submit(router.complete, "a")))
             assert not waiting.done()
         assert waiting.result().is_success and later.result().is_success
         assert router.log.count("Loading a.") == 2
@@ -135,13 +137,36 @@ def test_a_killed_model_fails_only_its_own_requests_and_comes_back(folder, path,
 
 def test_a_model_that_cannot_be_loaded_says_why_and_harms_no_other(folder):
     (folder / "c.gguf").write_bytes((folder / "c.gguf").read_bytes()[:-999])
-    with running_router("--models-dir", folder, *SMALL) as router:
+    with running_router("--models-dir", folder, "--models-max", 1, *SMALL) as router:
         router.complete("a").raise_for_status()
         response = router.complete("c")
         assert (response.status_code, "is truncated" in response.text) == (500, True)
         assert router.statuses()["c"]["failed"]
         assert router.loaded() == ["a"]
         assert [each["name"] for each in router.http.get("/api/tags").json()["models"]] == [*"ab"]
+
+
+def test_a_terminated_model_with_many_stored_responses_is_replaced(folder):
+    with running_router("--models-dir", folder, "-n", 1, "-c", 0) as router:
+        for index in range(3):  # which is more than a pipe holds
+            body = {"model": "a", "input": "the", "metadata": {"note": str(index) * 50_000}}
+            item = {"role": "user", "content": "the", "note": str(index) * 50_000}
+            router.http.post("/v1/responses", json=body | {"input": [item]}).raise_for_status()
+        [child] = router.children()
+        child.terminate()
+        eventually(lambda: has_ended(child))
+        assert router.complete("a").is_success
+
+
+def test_a_model_that_is_finishing_before_it_unloads_holds_up_no_other(folder):
+    with running_router("--models-dir", folder, "-c", 0) as router, ThreadPoolExecutor() as clients:
+        with router.stream_forever("a"):
+            unloading = clients.submit(router.http.post, "/models/unload", json={"model": "a"})
+            eventually(lambda: router.http.get("/api/ps").json()["models"][0]["expires_at"] < "23")
+            later = clients.submit(router.complete, "a")
+            assert router.complete("b").is_success and router.complete("c").is_success
+            assert not unloading.done() and not later.done()
+        assert unloading.result().is_success and later.result().is_success
 
 
 def test_no_process_or_socket_outlives_a_killed_router(folder):

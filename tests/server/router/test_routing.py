@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 from datetime import datetime
 
@@ -23,6 +24,7 @@ def test_models_come_from_arguments_a_folder_and_this_machine(folder, tiny, hub,
     hub.add("owner/named-GGUF", {"named-Q8_0.gguf": tiny().read_bytes()})
     hub.add("owner/other", {"other-Q8_0.gguf": tiny(seed=5).read_bytes()})
     add_to_ollama("registry.ollama.ai/library/theirs/latest", model=tiny(), system="Be brief.")
+    shutil.copy(tiny(), folder / os.fsdecode(b"caf\xe9.gguf"))
     (folder / "seeing").mkdir()
     model, projector = write_pair(tmp_path, "llava")
     shutil.copy(model, folder / "seeing/model.gguf")
@@ -30,12 +32,19 @@ def test_models_come_from_arguments_a_folder_and_this_machine(folder, tiny, hub,
 
     with running_router("owner/named-GGUF", tiny(), "--models-dir", folder, *SMALL) as router:
         listed = {each["id"]: each for each in router.http.get("/v1/models").json()["data"]}
-        assert list(listed) == ["owner/named-GGUF", "llama", *"abc", "seeing", "theirs:latest"]
+        others = "caf\ufffd", "seeing", "theirs:latest"
+        assert list(listed) == ["owner/named-GGUF", "llama", *"abc", *others]
         assert listed["seeing"]["architecture"]["input_modalities"] == ["text", "image"]
         hub.requests.clear()
         for name in ("owner/named-GGUF:Q8_0", "NAMED", "named:latest"):
             assert router.complete(name).json()["model"] == "owner/named-GGUF"
         assert router.complete("theirs").json()["model"] == "theirs:latest"
+
+        def count_prompt(model, **fields):
+            body = {"model": model, "prompt": "the", "stream": False, "options": {"num_predict": 1}}
+            return router.http.post("/api/generate", json=body | fields).json()["prompt_eval_count"]
+
+        assert count_prompt("theirs") == count_prompt("caf\ufffd", system="Be brief.")
         assert router.http.get("/props?model=seeing").json()["modalities"]["vision"]
         assert (
             router.http.post("/api/show", json={"model": "theirs"}).json()["system"] == "Be brief."
@@ -114,6 +123,7 @@ def test_a_preset_is_overridden_by_flags_and_overrides_every_models(folder, hub)
         ("[a]\nctx = 1", r"In \[a\] of .*no flag --ctx"),
         ("[*]\nc = many", r"In \[\*\] of .*ctx_size"),
         ("[a]\njinja = perhaps", "jinja should be true or false"),
+        ("[*]\napi-key = k", "give --api-key on the command line"),
         ("[a]\nstop-timeout = soon", "stop-timeout should be a number"),
     ],
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.api.fit import fit
+from paceline.chat.strings import without_surrogates
 from paceline.errors import ModelError, OptionError, PacelineError
 from paceline.hub import locate_model, resolve_model
 from paceline.hub.folders import LocalModel, folder_models
@@ -71,7 +72,7 @@ class Catalog:
     ) -> None:
         self._named: dict[str, str] = {}
         for source in dict.fromkeys(named):
-            if (name := _name_for_requests(source)) in self._named:
+            if (name := without_surrogates(_name_for_requests(source))) in self._named:
                 raise OptionError(f"Two models have the name {name}; tell them apart in a preset.")
             self._named[name] = source
         self._folder = options.models_dir
@@ -142,13 +143,13 @@ class Catalog:
             yield from map(self._discovered_entry, filter(is_complete, folder_models(self._folder)))
 
     def _discovered_entry(self, model: LocalModel) -> ModelEntry:
-        # By its name, a model also has its repository's projector and head, or its Modelfile.
-        is_by_name = model.origin in ("hub", "ollama")
-        source: dict[str, Any] = {"model": model.name if is_by_name else model.path}
-        if model.projector and not is_by_name:
+        # By its name, a model also has its repository's projector and head.
+        source: dict[str, Any] = {"model": model.name if model.origin == "hub" else model.path}
+        if model.projector:
             source["mmproj"] = model.projector
         is_address = model.origin == "url" or model.name.startswith("/")
-        entry = self._build_entry(file_stem(model.path) if is_address else model.name, source)
+        name = without_surrogates(file_stem(model.path) if is_address else model.name)
+        entry = self._build_entry(name, source)
         return replace(entry, path=model.path, is_default=model.is_default)
 
     def _build_entry(self, name: str, source: Mapping[str, Any]) -> ModelEntry:

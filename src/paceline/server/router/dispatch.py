@@ -21,8 +21,7 @@ _OLLAMA_GENERATION = ("/api/chat", "/api/generate")
 _OLLAMA_INPUTS = ("messages", "prompt", "suffix", "images")
 # Routes that find something by an id, and whose clients therefore name no model.
 _ROUTES_BY_ID = ("/responses/{response_id}",)
-_RECONNECT_SECONDS = 0.05  # for the pool to notice that a process has ended
-_MAX_CONNECTS = 20
+_MAX_CONNECTS = 2  # to a process that has just ended, and to its successor
 
 
 class _Routing(NamedTuple):
@@ -83,7 +82,7 @@ class Dispatcher:
                     async with send_request(process, scope, body) as upstream:
                         head = await upstream.read_head()
                         return await relay_response(upstream, head, self._path, send)
-            await asyncio.sleep(_RECONNECT_SECONDS)
+                service.pool.retire(process)
         raise process.died()
 
     async def _ask_each_model(self, scope: Scope, send: Send) -> None:

@@ -66,8 +66,9 @@ class ProcessPool:
         self, entry: ModelEntry, tenant: str, *, counts_as_use: bool = True
     ) -> AsyncIterator[ModelProcess]:
         """Yield a model's process, loading it if need be, and keep it running during the block."""
-        process = self.serving(entry.name)
-        if not process or process.is_retired or process is self._next_to_leave:
+        if self._is_available(entry.name):
+            process = self.processes[entry.name]
+        else:
             process = await self._wait_for_load(entry, tenant)
         with self.hold(process):
             try:
@@ -93,6 +94,8 @@ class ProcessPool:
 
     async def unload(self, name: str) -> None:
         """Stop a model's process, once the requests that it has are finished."""
+        if name in self._loads and name not in self.processes:
+            await asyncio.wait([self._loads[name]])
         if process := self.processes.get(name):
             self.retire(process)
             while self.processes.get(name) is process:
@@ -136,16 +139,22 @@ class ProcessPool:
 
     async def _load(self, entry: ModelEntry) -> None:
         try:
-            async with self._load_lock:
-                # The model may have been chosen to leave, and then have been spared.
-                while (old := self.processes.get(entry.name)) and (
-                    old.is_retired or not self.serving(entry.name)
-                ):
+            # A process that is on its way out is waited for without the lock, which others need.
+            while not self._is_available(entry.name):
+                while entry.name in self.processes and not self._is_usable(entry.name):
                     await self._changed.wait()
-                if not old:
-                    await self._start(entry)
+                async with self._load_lock:
+                    if entry.name not in self.processes:
+                        return await self._start(entry)
         finally:
             del self._loads[entry.name]
+
+    def _is_usable(self, name: str) -> bool:
+        return bool((process := self.serving(name)) and not process.is_retired)
+
+    def _is_available(self, name: str) -> bool:
+        """Whether a model's process takes new requests."""
+        return self._is_usable(name) and self.processes[name] is not self._next_to_leave
 
     async def _start(self, entry: ModelEntry) -> None:
         def on_exit(process: ModelProcess) -> None:
@@ -163,13 +172,12 @@ class ProcessPool:
         try:
             await self._make_room(process)
             await process.load(self._untouched_bytes(), self._saved_tenants.get(entry.name, {}))
-        except HttpError as error:
-            if self._is_closed:
-                raise shutting_down() from None
+        except Exception as cause:
+            error = shutting_down() if self._is_closed else HttpError.from_exception(cause)
             logger.error("%s could not be loaded. %s", entry.name, error)
             self.exit_codes[entry.name] = 1
             await asyncio.shield(self._stop(process))
-            raise
+            raise error from None
         self._saved_tenants.pop(entry.name, None)
         process.last_used = time.monotonic()
         self._on_status(entry.name, "loaded")
@@ -179,8 +187,9 @@ class ProcessPool:
         """Stop other processes until `new` is within the limits, or is the only one."""
         margin = self._limits.models_memory_margin << 20
         while others := [each for each in self.processes.values() if each is not new]:
-            has_place = not 0 < self._limits.models_max <= len(others)
-            if has_place and await new.fits(self._untouched_bytes() + margin):
+            # This is asked even without a free place, so that none leaves for a damaged file.
+            fits = await new.fits(self._untouched_bytes() + margin)
+            if fits and not 0 < self._limits.models_max < len(self.processes):
                 return
             await self._stop_one_of(others)
 
@@ -207,9 +216,11 @@ class ProcessPool:
 
     def _stop(self, process: ModelProcess) -> "asyncio.Task[None]":
         async def stop() -> None:
-            if tenants := await process.stop():
-                self._saved_tenants[process.entry.name] = tenants
-            self._forget(process)
+            try:
+                if tenants := await process.stop():
+                    self._saved_tenants[process.entry.name] = tenants
+            finally:
+                self._forget(process)
 
         if process.loaded:
             logger.info("Unloading %s.", process.entry.name)

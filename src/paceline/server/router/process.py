@@ -97,12 +97,17 @@ class ModelProcess:
         return self.keep_alive_seconds - idle
 
     async def fits(self, reserved_bytes: int) -> bool:
-        return bool(await _on_own_thread(lambda: self._ask(CheckFit(reserved_bytes))))
+        answer = await _on_own_thread(lambda: self._ask(CheckFit(reserved_bytes)))
+        if not isinstance(answer, bool):
+            raise HttpError(500, answer)
+        return answer
 
     async def load(self, reserved_bytes: int, tenants: SavedTenants) -> None:
         answer = await _on_own_thread(lambda: self._ask(Load(reserved_bytes, tenants)))
         if not isinstance(answer, Loaded):
             raise HttpError(500, answer)
+        if self.exit_code is not None:  # `on_exit` has been called for a process that was loading
+            raise self.died()
         self.loaded = answer
 
     async def stop(self) -> SavedTenants:

@@ -58,7 +58,7 @@ async def send_request(process: ModelProcess, scope: Scope, body: bytes) -> Asyn
     """Send the request of an ASGI `scope` to a process. Leaving the block cancels it."""
     try:
         reader, writer = await asyncio.open_unix_connection(process.socket_path)
-    except OSError as error:
+    except (ConnectionError, FileNotFoundError) as error:
         raise UnreachableError from error
     try:
         upstream = Upstream(process, reader)

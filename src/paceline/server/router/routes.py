@@ -168,7 +168,8 @@ async def router_metrics(request: Request, service: RouterDep, model: str = "") 
     """Return one model's metrics, or those of all loaded models with a `model` label."""
     if model:
         return _Forward(service, "/metrics")
-    if not service.options.metrics:
+    presets = (entry.preset.server for entry in service.catalog.entries.values())
+    if not service.options.metrics and not any(each.get("metrics") for each in presets):
         raise route_disabled("--metrics")
     families: dict[str, Metric] = {}
     for name in list(service.pool.processes):
@@ -210,7 +211,7 @@ async def router_show(request: Request, service: RouterDep) -> Json:
             raise HttpError(404, f"{entry.name} is not on this machine; `paceline pull` gets it.")
         return cards.format_details(
             cards.read_summary(entry.path),
-            read_modelfile(entry.load.source, entry.path),
+            read_modelfile(entry.path, entry.load.source, entry.name),
             takes_images="image" in _read_task_and_modalities(entry)[1],
         )
 

@@ -51,7 +51,10 @@ class WorkerConfig(NamedTuple):
 
 
 class CheckFit(NamedTuple):
-    """Asks whether the model fits without a smaller context, slower kernels or fewer GPU layers."""
+    """Asks whether the model fits without a smaller context, slower kernels or fewer GPU layers.
+
+    The answer is a bool, or the message of an error that the load would have too.
+    """
 
     reserved_bytes: int
 
@@ -110,9 +113,11 @@ def main() -> None:
         signal.signal(signal.SIGTERM, lambda *_: messages.put(None))
         resident = psutil.Process().memory_info().rss
         answer(Loaded(service.description.info, resident + untouched_bytes()))
-        if not isinstance(_wait_for(messages), Stop):
+        if not (is_asked := isinstance(_wait_for(messages), Stop)):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             server.drain(lambda: not messages.empty())
-    answer(save_tenants(app))
+    if is_asked or not messages.empty():  # Otherwise nothing would read the pipe.
+        answer(save_tenants(app))
 
 
 def _read_messages(pipe: BinaryIO, messages: SimpleQueue[object], socket_folder: Path) -> None:
@@ -129,12 +134,12 @@ def _wait_for(messages: SimpleQueue[object]) -> object:
             return messages.get(timeout=_POLL_SECONDS)
 
 
-def _fits_in_full(options: LoadOptions) -> bool:
+def _fits_in_full(options: LoadOptions) -> bool | str:
     keywords: dict[str, Any] = options.given() | {"fit": "off"}
     try:
         estimate = fit(**keywords)
-    except PacelineError:
-        return True  # The load will report the error, and no other model should leave for it.
+    except PacelineError as error:
+        return str(error)
     return estimate.fits and not estimate.advice
 
 

@@ -33,7 +33,7 @@ router = APIRouter(route_class=JsonRoute)
 
 @router.post("/api/chat")
 async def ollama_chat(body: OllamaChatBody, tenant: TenantDep) -> Response:
-    handler = _ChatHandler(tenant, body)
+    handler = _OllamaChatHandler(tenant, body)
     return handler if body.messages else await handler.load_or_unload()
 
 
@@ -45,7 +45,7 @@ async def ollama_generate(body: OllamaGenerateBody, tenant: TenantDep) -> Respon
         raise invalid("context", "it is not supported; send the conversation to /api/chat")
     if (body.raw or body.suffix) and (body.system or body.images):
         raise invalid("raw" if body.raw else "suffix", "it excludes system and images")
-    handler = _GenerateHandler(tenant, body)
+    handler = _OllamaGenerateHandler(tenant, body)
     has_input = body.prompt or body.suffix or body.images
     return handler if has_input else await handler.load_or_unload()
 
@@ -87,7 +87,7 @@ class _OllamaHandler(GenerationHandler):
             await self.service.unload_if_idle()
         else:
             await self.tenant.run_with_runtime(lambda runtime: None)
-        is_chat = isinstance(self, _ChatHandler)
+        is_chat = isinstance(self, _OllamaChatHandler)
         reply = format_empty_reply(self.model_name, is_chat=is_chat, is_unload=is_unload)
         return JsonResponse(reply)
 
@@ -135,7 +135,7 @@ class _OllamaHandler(GenerationHandler):
         }
 
 
-class _ChatHandler(_OllamaHandler):
+class _OllamaChatHandler(_OllamaHandler):
     request_body: OllamaChatBody
 
     def build_prompts(self, runtime: Runtime, options: RequestOptions) -> list[ChatPrompt]:
@@ -169,7 +169,7 @@ def _format_tool_calls(reply: Reply) -> Iterator[Json]:
         yield {"id": call.id, "function": function}
 
 
-class _GenerateHandler(_OllamaHandler):
+class _OllamaGenerateHandler(_OllamaHandler):
     request_body: OllamaGenerateBody
 
     def build_prompts(self, runtime: Runtime, options: RequestOptions) -> list[Prompt | ChatPrompt]:
