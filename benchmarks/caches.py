@@ -1,10 +1,9 @@
 """Measure how much prefill the prefix cache saves, beside llama-server.
 
-    .venv/bin/python -m benchmarks.caches [restart] [turns] [edits]
+    .venv/bin/python -m benchmarks.caches [restart] [turns]
 
 restart: the time to the first token after a restart, with the cache on disk.
 turns:   the tokens prefilled in each turn of an agent's conversation, on a hybrid model.
-edits:   the time that KV shifting saves after an edit, and the KL divergence that it causes.
 """
 
 import os
@@ -14,16 +13,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import httpx2
 import numpy as np
 
 from benchmarks.common import CTX_SIZE, TARGET, THREADS, paceline_server, run_stages
-from benchmarks.divergence import kl_divergence
 from benchmarks.hybrid import write_hybrid
 from benchmarks.llama_server import LlamaServer
-from paceline import LLM
 from paceline.hub import resolve_model
 from scripts.llama_source import llama_source
 
@@ -38,8 +35,6 @@ PARAGRAPHS = [
     for paragraph in topics[name].split("\n\n")
     if len(paragraph) > 200
 ]
-CACHE_REUSE = 32  # the shortest run of tokens that is shifted
-COMPARED_TOKENS = 16
 SYSTEM_CHARACTERS = 24_000
 
 
@@ -158,75 +153,5 @@ def measure_turns() -> None:
                 print(f"| {title} | {ours.prompt_tokens:,} | {' | '.join(costs)} |", flush=True)
 
 
-def edited_texts() -> dict[str, Messages]:
-    """Requests about one text, by the title of its edit. The original's title is empty."""
-    first, second, third, *rest = prose(4000)
-    other = PARAGRAPHS[-1]
-    texts = {
-        "": [first, second, third, *rest],
-        "A paragraph deleted": [first, third, *rest],
-        "A paragraph inserted": [first, other, second, third, *rest],
-        "A paragraph replaced": [first, other, third, *rest],
-    }
-    request = "Sum this text up in a few sentences."
-    return {
-        title: [message("user", "\n\n".join([*text, request]))] for title, text in texts.items()
-    }
-
-
-def reply_logprobs(llm: LLM, prompt: list[int], reply: list[int], **options: Any) -> np.ndarray:
-    """The log-probabilities of all tokens, at each position of the reply."""
-    rows = np.empty((len(reply), llm.info.vocabulary_size))
-    for index, row in enumerate(rows):
-        found = llm.generate(prompt + reply[:index], max_tokens=1, top_logprobs=len(row), **options)
-        for entry in found.logprobs[0].top_logprobs:
-            row[entry.id] = entry.logprob
-    return rows
-
-
-def measure_edits() -> None:
-    texts = edited_texts()
-    original = texts.pop("")
-    print("| Edit | Prefilled again | Shifted | llama-server | Mean KL | Worst KL |")
-    print("|---|" + "--:|" * 5)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        LLM(MODEL, threads=THREADS, ctx_size=CTX_SIZE, parallel=1, cache_ram=0) as llm,
-        closing(
-            LlamaServer(
-                resolve_model(MODEL),
-                f"-np 1 -cram 0 --cache-reuse {CACHE_REUSE} --slot-save-path {folder}".split()
-                + list(NO_FLASH_ATTN),
-                THREADS,
-                CTX_SIZE,
-            )
-        ) as llama_server,
-    ):
-        llm.chat(original, max_tokens=1)
-        llm.save_slot(0, saved := Path(folder, "ours"))
-        send_chat(llama_server.url, original)
-        llama_server.slot_action("save", "theirs")
-        for title, messages in texts.items():
-            prompt = llm.tokenize(llm.apply_template(messages))
-            costs, rows, reply = [], [], []
-            for cache_reuse in (0, CACHE_REUSE):
-                llm.restore_slot(0, saved)
-                options = {"n_cache_reuse": cache_reuse, "temperature": 0}
-                answer = llm.generate(prompt, max_tokens=COMPARED_TOKENS, **options)
-                reply, stats = reply or answer.token_ids, answer.stats
-                costs.append((stats.prompt_tokens - stats.cached_tokens, stats.prompt_seconds))
-                rows.append(reply_logprobs(llm, prompt, reply, **options))
-            llama_server.slot_action("restore", "theirs")
-            theirs = send_chat(llama_server.url, messages)
-            times = [
-                f"{n} in {s:.1f} s" for n, s in [*costs, (theirs.prefilled_tokens, theirs.seconds)]
-            ]
-            divergence = kl_divergence(*rows)
-            figures = f"{divergence.mean():.3f} | {divergence.max():.3f}"
-            print(f"| {title} | {' | '.join(times)} | {figures} |", flush=True)
-
-
 if __name__ == "__main__":
-    run_stages(
-        __doc__, {"restart": measure_restart, "turns": measure_turns, "edits": measure_edits}
-    )
+    run_stages(__doc__, {"restart": measure_restart, "turns": measure_turns})

@@ -49,9 +49,12 @@ foreach(target llama mtmd)
                                 PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 endforeach()
 
-file(CONFIGURE OUTPUT empty.cpp CONTENT "")
-add_library(libllama MODULE ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
-target_link_libraries(libllama PRIVATE mtmd)
+# Our one addition to the library is compiled against llama.cpp's internal headers.
+add_library(libllama MODULE kv_range.cpp)
+target_compile_features(libllama PRIVATE cxx_std_17)
+target_compile_options(libllama PRIVATE -fno-access-control)
+target_include_directories(libllama PRIVATE ${llama_source}/src)
+target_link_libraries(libllama PRIVATE mtmd llama)
 # Python calls functions that nothing in the library refers to.
 list(JOIN GGML_AVAILABLE_BACKENDS , backends)
 set_target_properties(libllama PROPERTIES PREFIX ""

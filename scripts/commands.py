@@ -116,7 +116,8 @@ def _exec_python(*arguments: str | Path) -> NoReturn:
 def _lint() -> None:
     """Check the lock file, and then run every linter, also after one has failed."""
     check_lock_file()
-    files = [*(CHECKOUT / "kernels").rglob("*"), *(CHECKOUT / "tests/native").rglob("*")]
+    folders = ("kernels", "libllama", "tests/native")
+    files = [path for folder in folders for path in (CHECKOUT / folder).rglob("*")]
     cpp_files = sorted(path for path in files if path.suffix in CPP_SUFFIXES)
     checks = {
         "ruff check": [".", "dev"],

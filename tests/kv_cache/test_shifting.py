@@ -1,13 +1,18 @@
 """KV shifting, after an edit of the prompt and when the context is full."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline import LLM, PromptTooLongError
+from paceline import LLM, CacheError, PromptTooLongError
+from paceline.kv_cache import prefix_cache, shifting
+from paceline.kv_cache.conversation import KVShift
 from paceline.kv_cache.shifting import find_shifts
-from support.kv_cache import GREEDY, KINDS, UNTRIMMABLE, logprobs, passes, text, tokens_in
+from paceline.native.memory import Memory
+from support.kv_cache import GREEDY, KINDS, logprobs, passes, text, tokens_in
 from support.scripted import outcome, plain, together
 from support.tiny_models import words
 
@@ -19,8 +24,14 @@ EDITS = {
     "both": [*HEAD, *words(3, 6), *FIRST, *words(60, 7), *SECOND, *END],
 }
 EDITED = EDITS["both"]
-PROBE_PASSES = 5  # before the first shift, to see whether one changes other keys
+LONG = text(1320)
+SHIFTABLE = ["llama", "gemma3", "qwen35", "granitehybrid"]
 SHIFTING = {**GREEDY, "n_cache_reuse": 16}
+
+
+def edit(prompt, start):
+    """Replace 70 tokens with 50 others."""
+    return [*prompt[:start], *words(50, start), *prompt[start + 70 :]]
 
 
 @pytest.fixture(scope="module")
@@ -46,18 +57,19 @@ def test_shifts_are_common_runs_in_order(old, new, start, min_length):
         assert old[source:source_end] == new[target:target_end]
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_only_the_edit_is_prefilled(shallow, edit):
-    prompt = EDITS[edit]
-    with LLM(shallow, spec_type="none", ubatch_size=16) as llm:
+@pytest.mark.parametrize("options", [{}, {"kv_unified": False}, {"flash_attn": "off"}], ids=str)
+@pytest.mark.parametrize("name", EDITS)
+def test_only_the_edit_is_prefilled(shallow, name, options):
+    prompt = EDITS[name]
+    with LLM(shallow, spec_type="none", ubatch_size=16, **options) as llm:
         expected = plain(llm, prompt, **GREEDY)
         llm.erase_slot(expected.stats.slot)
         llm.generate(OLD, max_tokens=1)
         with passes(shallow) as seen:
             reply = llm.generate(prompt, **SHIFTING)
     assert (reply.stats.cached_tokens, reply.stats.moved_tokens) == (240, 170)
-    assert tokens_in(seen[PROBE_PASSES:]) == len(prompt) - 240 + 5
-    assert "KV shifting" in reply.stats.inexact_reason
+    assert tokens_in(seen) == len(prompt) - 240 + 5
+    assert "KV shifting" in reply.stats.inexact_reason or "flash_attn" in options
     assert reply.token_ids == expected.token_ids
     np.testing.assert_allclose(logprobs(reply), logprobs(expected), atol=0.02)
 
@@ -88,33 +100,106 @@ def test_the_conversation_before_the_edit_is_still_there_and_exact(tiny, cold):
         assert cold.check("llama", llm, [*OLD, 300]).cached_tokens == len(OLD)
 
 
-def test_a_shift_leaves_other_requests_exact(tiny, cold):
-    """One of the other requests shares the very tokens that the edit could shift."""
-    with LLM(tiny(), spec_adaptive=False, ubatch_size=16) as llm:
+@pytest.mark.parametrize("kind", SHIFTABLE)
+def test_a_shift_leaves_other_requests_exact(tiny, cold, kind):
+    """One of the other requests shares the very tokens that the edit shifts."""
+    with LLM(tiny(kind), spec_adaptive=False, ubatch_size=16) as llm:
         llm.generate(OLD, max_tokens=1)
         neighbours = [[*OLD[:150], *words(30, 8)], text(40, 9)]
         requests = [(prompt, {"max_tokens": 50}) for prompt in neighbours]
-        *streams, edit = together(llm, [*requests, (EDITED, SHIFTING)], **GREEDY)
-        assert edit.result().stats.moved_tokens >= len(SECOND)
+        *streams, edited = together(llm, [*requests, (EDITED, SHIFTING)], **GREEDY)
+        assert edited.result().stats.moved_tokens >= len(SECOND)
         for prompt, stream in zip(neighbours, streams, strict=True):
-            assert outcome(stream.result()) == outcome(cold.reply("llama", prompt, max_tokens=50))
+            assert outcome(stream.result()) == outcome(cold.reply(kind, prompt, max_tokens=50))
+
+
+@pytest.mark.parametrize("through", ["slot", "ram", "disk"])
+@pytest.mark.parametrize("kind", SHIFTABLE)
+def test_an_edit_of_a_long_prompt_costs_little_on_every_kind_of_model(
+    tiny, cold, tmp_path, kind, through
+):
+    options = {"parallel": 1, "prompt_cache_dir": tmp_path if through == "disk" else None}
+    with LLM(tiny(kind), **options) as first, LLM(tiny(kind), **options) as second:
+        first.generate(LONG, **SHIFTING)
+        if through == "ram":
+            first.generate(text(99, 9), max_tokens=1)
+        if through == "disk":
+            first.close()
+        llm = second if through == "disk" else first
+        stats = llm.generate(edited := edit(LONG, 600), **SHIFTING).stats
+        assert (stats.moved_tokens, stats.exact) == (1320 - 670 - 1, False)
+        assert stats.cached_tokens - stats.moved_tokens >= 512
+        # The checkpoints have moved too, so an edit among the shifted tokens is as cheap.
+        stats = llm.generate(twice := edit(edited, 1100), **SHIFTING).stats
+        assert stats.moved_tokens and stats.prompt_tokens - stats.cached_tokens < 256 + 60
+        assert cold.check(kind, llm, twice).cached_tokens >= 650
+        assert cold.check(kind, llm, LONG).cached_tokens == len(LONG) - 1
+
+
+@pytest.mark.parametrize("kind", SHIFTABLE)
+def test_a_shift_by_nothing_gives_the_same_logits(tiny, cold, kind):
+    shift = mock.patch.object(shifting, "find_shifts", return_value=[KVShift(300, 300, 1019)])
+    with LLM(tiny(kind), parallel=1) as llm:
+        llm.generate(LONG, **SHIFTING)
+        with shift, mock.patch.object(prefix_cache, "common_prefix", return_value=260):
+            reply = llm.generate(LONG, **SHIFTING)
+    assert reply.stats.moved_tokens == 1019
+    assert outcome(reply) == outcome(cold.reply(kind, LONG))
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("kind", "drafter"),
+    [*((kind, "model") for kind in SHIFTABLE), ("qwen35", "replay"), ("qwen35", "mtp")],
+)
+def test_drafts_do_not_change_the_reply_after_an_edit(tiny, kind, drafter):
+    path, options = tiny(kind, mtp=int(drafter == "mtp")), SHIFTING | {"max_tokens": 40}
+    drafts = {
+        "model": {"spec_draft_model": tiny(kind, noise=0.03)},
+        "replay": {"spec_draft_model": tiny(kind, noise=0.03), "kv_unified": False},
+        "mtp": {"spec_type": "draft-mtp"},
+    }
+    replies = []
+    for settings in ({"spec_type": "none"}, {**drafts[drafter], "spec_adaptive": False}):
+        with LLM(path, ctx_size=8192, **settings) as llm:
+            llm.generate(LONG, **options)
+            replies.append(llm.generate(edit(LONG, 600), **options))
+    assert replies[1].stats.moved_tokens == 649 and replies[1].stats.drafts > 0
+    assert outcome(replies[0]) == outcome(replies[1])
+
+
+@pytest.mark.parametrize("step", ["copy_range", "append_range"])
+@pytest.mark.parametrize("kind", SHIFTABLE)
+def test_a_refused_shift_falls_back_to_an_exact_prefill(tiny, cold, kind, step):
+    with LLM(tiny(kind)) as llm:
+        llm.generate(LONG, **SHIFTING)
+        with mock.patch.object(Memory, step, side_effect=CacheError("Refused.")) as refusal:
+            stats = cold.check(kind, llm, edit(LONG, 600), n_cache_reuse=16)
+        assert refusal.called and stats.moved_tokens == 0 and stats.cached_tokens >= 512
+        assert cold.check(kind, llm, LONG).cached_tokens == len(LONG) - 1
+
+
+def test_without_memory_for_the_copies_the_tokens_are_prefilled(tiny, cold, caplog):
+    with LLM(tiny()) as llm, mock.patch.object(shifting, "available_memory", return_value=1000):
+        llm.generate(OLD, max_tokens=1)
+        assert cold.check("llama", llm, EDITED, n_cache_reuse=16).cached_tokens == len(HEAD)
+    assert "no memory for KV shifting" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "reason"),
     [
-        *((kind, {}) for kind in UNTRIMMABLE),
-        ("llama", {"kv_unified": False}),
-        ("llama", {"cache_type_k": "q8_0"}),
+        ("mamba", {}, "none would see an edit"),
+        ("gemma3", {"layers": 1}, "none would see an edit"),
+        ("gpt2", {}, "a rotation cannot change"),
     ],
 )
-def test_tokens_that_cannot_be_shifted_are_prefilled(tiny, kind, options, caplog):
-    with LLM(tiny(kind, width=128), **options) as llm:
+def test_tokens_that_cannot_be_shifted_are_prefilled(tiny, kind, shape, reason, caplog):
+    with LLM(tiny(kind, **shape)) as llm:
         llm.generate(OLD, max_tokens=1)
         reply = llm.generate(EDITED, **SHIFTING)
         assert (reply.stats.moved_tokens, reply.stats.exact) == (0, True)
         assert outcome(reply) == outcome(plain(llm, EDITED, **GREEDY))
-    assert caplog.text.count("KV shifting is off") == 1
+    assert caplog.text.count("KV shifting is off") == 1 and reason in caplog.text
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -128,7 +213,7 @@ def test_a_reply_goes_on_past_a_full_context_with_or_without_drafts(tiny, kind):
             llm.generate(text(200), **options)
     assert (reply.stats.dropped_tokens, reply.stats.stop_reason) == (4 * 59, "limit")
     assert reply.stats.acceptance_by_drafter["lookup"].offered > 0
-    assert reply.stats.exact == (kind != "llama")
+    assert reply.stats.exact == (kind == "mamba")
     assert outcome(reply) == outcome(expected)
     assert reply.logprobs[:78] == unshifted.logprobs
 

@@ -24,13 +24,14 @@ from paceline import (
 from paceline.media.images import decode_image
 from paceline.native import projector
 from paceline.sampling.filters import log_softmax
-from support.kv_cache import GREEDY, held_up, text
+from support.kv_cache import GREEDY, held_up, logprobs, text
 from support.projectors import KINDS, clip, picture, reference_logits, write_pair, write_projector
-from support.scripted import outcome
+from support.scripted import outcome, together
 from support.tiny_models import words
 
 LONG = GREEDY | {"max_tokens": 24}
 PLAIN = LONG | {"spec_n_max": 0, "cache_prompt": False}
+SHIFTING = {"n_cache_reuse": 8}
 
 
 def source(kind, seed=0):
@@ -139,6 +140,32 @@ def test_small_batches_a_small_context_and_context_shift_change_nothing(load, ki
         shifted = llm.generate(prompt(kind), temperature=0, max_tokens=200, context_shift=True)
     assert shifted.stats.dropped_tokens
     assert (len(shifted.token_ids), shifted.token_ids[:24]) == (200, expected.token_ids)
+
+
+def test_media_after_an_edit_are_shifted_and_not_encoded_again(load, kind):
+    """The new item follows the shifted tokens at once, while another request is decoding."""
+    rest = prompt(kind)[1:]
+    edited = [text(10), words(7, 8), *rest, media_item(kind, 2), words(4, 9)]
+    with load(kind, media_cache_mib=0) as llm:
+        llm.generate([text(40), *rest], max_tokens=0)
+        with spy_on_encoder() as spy:
+            neighbour, edit = together(llm, [(text(9, 5), {}), (edited, SHIFTING)], **LONG)
+            assert edit.result().stats.moved_tokens >= 5 + 8 + 2 * 4
+        assert spy.call_count == (2 if kind in ("llava", "audio") else 1)
+        assert outcome(neighbour.result()) == outcome(llm.generate(text(9, 5), **PLAIN))
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2vl"])
+def test_a_shifted_image_has_the_positions_of_a_new_one(pair, kind):
+    """With one layer, KV cells depend only on their input and position."""
+    model, mmproj = pair(kind, layers=1)
+    rest = [words(9, 3), *prompt(kind)[1:]]
+    edited = [text(10), media_item(kind, 2), words(3, 8), *rest, words(2, 9)]
+    with LLM(model, mmproj=mmproj) as llm:
+        llm.generate([text(40), *rest], max_tokens=1)
+        reply, expected = llm.generate(edited, **LONG, **SHIFTING), llm.generate(edited, **PLAIN)
+    assert reply.stats.prompt_tokens - reply.stats.cached_tokens <= 26 + 3 + 2
+    assert logprobs(reply) == pytest.approx(logprobs(expected), abs=0.02)
 
 
 def test_a_slot_that_ends_in_media_is_saved_and_resumed(load, kind, expected, tmp_path, caplog):

@@ -341,6 +341,19 @@ def gemma4(s):
     return layout._replace(shapes=layout.shapes | weights(rope_freqs=(s.head // 2,)))
 
 
+def gpt2(s):
+    """Positions are learned embeddings, which are added to the tokens'."""
+    layer = weights(attn_qkv=(3 * s.width, s.width), attn_output=(s.width, s.width))
+    layer |= weights(ffn_up=(s.hidden, s.width), ffn_down=(s.width, s.hidden))
+    layer |= norms(s.width, "attn_norm", "ffn_norm")
+    layer |= {name.replace("weight", "bias"): shape[:1] for name, shape in layer.items()}
+    keys = {"attention.head_count_kv": s.heads, "attention.layer_norm_epsilon": 1e-5}
+    layout = decoder(s, [layer] * s.layers, keys)
+    layout.shapes.update(weights(position_embd=(s.context_length, s.width)))
+    layout.shapes["output_norm.bias"] = (s.width,)
+    return layout
+
+
 def bitnet(s):
     sub_norms = weights(attn_sub_norm=(s.width,), ffn_sub_norm=(s.hidden,))
     return decoder(s, [attention(s) | feed_forward(s) | sub_norms] * s.layers, own_head=False)
@@ -388,7 +401,7 @@ LAYOUTS = {
     for layout in (
         *(llama, qwen2, phi3, gemma2, gemma3, gpt_oss, qwen3moe),
         *(mamba, qwen35, bitnet, t5, bert, cogvlm, step35, gemma4),
-        *(qwen35moe, lfm2, granitehybrid, deepseek2),
+        *(qwen35moe, lfm2, granitehybrid, deepseek2, gpt2),
     )
 }
 DIFFUSION_LAYOUTS = {"dream": qwen2, "llada": llama, "llada-moe": qwen3moe, "rnd1": qwen3moe}

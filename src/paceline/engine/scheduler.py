@@ -70,7 +70,7 @@ class Scheduler:
             self._preempt(next(paused, self.running[-1]))
         if self.waiting and (self._continuous_batching or not self.running):
             self._admit()
-        ready = [request for request in self.running if _begin_step(request)]
+        ready = [request for request in self.running if self._begin_step(request)]
         # After a batch has failed, each of its requests gets a batch to itself.
         retried = [request for request in ready if request.runs_alone]
         return self._allocate_tokens(retried[:1] or self._groups.next_group(ready))
@@ -96,7 +96,7 @@ class Scheduler:
 
     def _shift_if_full(self, request: Request) -> None:
         if request.slot and (shift := request.shift_if_full()):
-            self._cache.shift(request.slot, *shift)
+            self._cache.shift(request.slot, request.context_tokens, *shift)
             if any(each.tenant != request.tenant and not each.is_paused for each in self.waiting):
                 self.remove(request)
                 self.waiting.append(request)
@@ -112,8 +112,7 @@ class Scheduler:
         spare_logit_rows = self._context.max_outputs - len(requests)
         num_scheduled_tokens = {}
         for request in sorted(requests, key=lambda each: not each.is_decoding):
-            with _attribute_errors_to(request):
-                count = min(self._prepare_next_chunk(request), token_budget)
+            count = min(_next_chunk_length(request), token_budget)
             if count and request.needs_prompt_logprobs:
                 count = min(count, 1 + spare_logit_rows)
                 spare_logit_rows -= count - 1
@@ -122,14 +121,18 @@ class Scheduler:
                 token_budget -= count
         return num_scheduled_tokens
 
-    def _prepare_next_chunk(self, request: Request) -> int:
-        """Take any due checkpoint or KV shift, and count the tokens that `request` may compute."""
-        slot = request.slot
+    def _begin_step(self, request: Request) -> bool:
+        """Take a running request's due checkpoints and KV shifts, and say if it can join the batch.
+
+        This also asks for its grammar's mask. A request whose mask is slow sits out steps, so that
+        it does not hold up the others.
+        """
+        slot, constraint = request.slot, request.sampler.constraint
         assert slot
-        if slot.chunk_ends or slot.pending_shifts:
-            request.record_reuse(self._cache.advance(slot, request.context_tokens))
-        chunk_end = slot.next_chunk_end or request.context_length
-        return min(request.max_chunk_tokens, chunk_end - request.num_computed_tokens)
+        with _attribute_errors_to(request):
+            if slot.chunk_ends or slot.pending_shifts:
+                request.record_reuse(self._cache.advance(slot, request.context_tokens))
+            return not request.is_paused and (constraint is None or constraint.begin_step())
 
     def _admit(self) -> None:
         """Start as many waiting requests as there are slots and room in the KV cache for."""
@@ -244,14 +247,11 @@ def _has_cache_key(requests: list[Request], scope: str, key: str | None) -> bool
     return key is not None and any((r.scope, r.cache_query.key) == (scope, key) for r in requests)
 
 
-def _begin_step(request: Request) -> bool:
-    """Return whether a running request can join the next batch, and ask for its grammar's mask.
-
-    A request whose mask is slow sits out steps, so that it does not hold up the others.
-    """
-    constraint = request.sampler.constraint
-    with _attribute_errors_to(request):
-        return not request.is_paused and (constraint is None or constraint.begin_step())
+def _next_chunk_length(request: Request) -> int:
+    """Count the tokens that a running request may compute before its next checkpoint or shift."""
+    assert request.slot
+    chunk_end = request.slot.next_chunk_end or request.context_length
+    return min(request.max_chunk_tokens, chunk_end - request.num_computed_tokens)
 
 
 @contextmanager

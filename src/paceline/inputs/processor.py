@@ -253,8 +253,9 @@ class InputProcessor:
             scope=scope,
             key=options.cache_key,
             slot=options.id_slot if options.id_slot >= 0 else None,
-            min_shift_tokens=0 if media else options.n_cache_reuse,
+            min_shift_tokens=options.n_cache_reuse,
             boundaries=sorted(checkpoints - {0}),
+            is_chat=chat is not None,
             adapters=adapter_scales.labels,
         )
 

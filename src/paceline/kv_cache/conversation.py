@@ -1,5 +1,6 @@
 """The records of a cached conversation: in a slot of the context, or saved outside it."""
 
+import bisect
 import hashlib
 import itertools
 import json
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.native.arrays import StateBytes, Tokens
+from paceline.native.memory import KVRange
 from paceline.native.token_ids import last_text_boundary, shared_length
 
 # A chat template may end a prompt with tokens that it leaves out of the next turn's, such as
@@ -101,6 +103,7 @@ class CacheQuery(NamedTuple):
     """
     boundaries: Sequence[int] = ()
     """The token positions in the prompt at which chat messages meet, in rising order."""
+    is_chat: bool = False
     adapters: tuple[str, ...] = ()
     """The labels of the request's adapter scales."""
 
@@ -110,11 +113,19 @@ class CacheQuery(NamedTuple):
 
 
 class KVShift(NamedTuple):
-    """A move of `length` consecutive tokens in the KV cache, from position `source` to `target`."""
+    """A move of `length` consecutive tokens in the KV cache, from index `source` to `target`."""
 
     source: int
     target: int
     length: int
+
+    @property
+    def source_end(self) -> int:
+        return self.source + self.length
+
+    @property
+    def target_end(self) -> int:
+        return self.target + self.length
 
 
 @dataclass(eq=False, kw_only=True)
@@ -130,8 +141,8 @@ class Slot(Conversation):
     """For each other slot, the length of the prefix whose KV cache the two share."""
     chunk_ends: list[int] = field(default_factory=list)
     """The rising token counts at which prefill must end a chunk, for a checkpoint or a fork."""
-    pending_shifts: list[KVShift] = field(default_factory=list)
-    """The KV shifts whose tokens join the slot once prefill reaches their `target`, in order."""
+    pending_shifts: dict[KVShift, KVRange] = field(default_factory=dict)
+    """The copies that join the slot once prefill reaches the `target` of their KV shifts."""
     needs_ram_copy: bool = False
     """Whether the slot's conversation is yet to be copied to the RAM tier."""
     needs_disk_copy: bool = False
@@ -140,27 +151,13 @@ class Slot(Conversation):
     @property
     def next_chunk_end(self) -> int | None:
         """The slot length at which the next prefill chunk must end, or None for no limit."""
-        return min(
-            [*self.chunk_ends[:1], *(shift.target for shift in self.pending_shifts[:1])],
-            default=None,
-        )
+        targets = (shift.target for shift in self.pending_shifts)
+        return min([*self.chunk_ends[:1], *targets], default=None)
 
-    def plan_checkpoints(self, boundaries: Sequence[int], min_step: int) -> None:
-        """Choose the message boundaries of a prompt at which the prefill takes a checkpoint.
-
-        Checkpoints are at least `min_step` tokens apart, but three boundaries always get one. The
-        first ends the system prompt, which other conversations share. The last two enclose the last
-        message, which is the likeliest to be edited, and after which chat templates rewrite
-        replies.
-        """
-        self.chunk_ends = []
-        latest = max(self.checkpoints, default=0)
-        for index, boundary in enumerate(boundaries):
-            is_always_taken = index == 0 or index >= len(boundaries) - 2
-            min_distance = 1 if is_always_taken else max(1, min_step)
-            if boundary >= len(self.tokens) and boundary - latest >= min_distance:
-                self.chunk_ends.append(boundary)
-                latest = boundary
+    def end_chunk_at(self, length: int) -> None:
+        """Make the prefill end a chunk when the slot holds `length` tokens."""
+        if length not in self.chunk_ends:
+            bisect.insort(self.chunk_ends, length)
 
     def add_checkpoint(self, state: StateBytes, max_count: int) -> None:
         self.checkpoints = {**self.checkpoints, len(self.tokens): state}

@@ -1,12 +1,12 @@
 """Gives each request a slot that already holds the longest cached prefix of its prompt."""
 
-import bisect
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from paceline.errors import CacheError
+from paceline.kv_cache.checkpoints import plan_checkpoints
 from paceline.kv_cache.conversation import (
     CacheQuery,
     Conversation,
@@ -17,11 +17,12 @@ from paceline.kv_cache.conversation import (
 )
 from paceline.kv_cache.disk import DiskLookup
 from paceline.kv_cache.file import CacheFileEntry
-from paceline.kv_cache.shifting import KVShifter, find_shifts
+from paceline.kv_cache.shifting import KVShifter
 from paceline.kv_cache.slots import SlotPool
 from paceline.kv_cache.store import ConversationStore
 from paceline.native.arrays import Tokens
 from paceline.native.context import Context
+from paceline.native.token_ids import last_text_boundary
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ class PrefixCache:
         min_gain = 1 if common in slot.chunk_ends else _MIN_HIT_TOKENS
         if common - len(slot.tokens) < min_gain:
             return False
-        _end_chunk_at(slot, common)
+        slot.end_chunk_at(common)
         return True
 
     def prefetch(
@@ -133,38 +134,43 @@ class PrefixCache:
             slot.key = None
         slot.last_key, slot.adapters = query.key, query.adapters
         slot.needs_ram_copy = slot.needs_disk_copy = False
-        self._shifter.begin(slot, match.common, match.shifts)
+        self._shifter.begin(slot, prompt, match.common, match.shifts)
         if self._keeps_checkpoints:
-            # A request that resumes after a context shift is shorter than its prompt was.
-            boundaries = [each for each in query.boundaries if each < len(prompt)]
-            slot.plan_checkpoints(boundaries, self._options.checkpoint_min_step)
+            slot.chunk_ends = plan_checkpoints(slot, prompt, query, self._options)
+            self._plan_checkpoints_around_shifts(slot, prompt)
             # Where this prompt diverges from a cached one, the next prompt may diverge too.
             divergence = max((each.common for each in matches), default=0)
             nearest = max(
                 [match.reusable_in_copy, *(n for n in slot.chunk_ends if n <= divergence)]
             )
             if divergence - nearest >= _MIN_HIT_TOKENS:
-                _end_chunk_at(slot, divergence)
+                slot.end_chunk_at(divergence)
         self.store.fit_budget()
         self.slots.idle.remove(slot)
         return slot
 
     def advance(self, slot: Slot, tokens: Tokens) -> int:
-        """Before a forward pass, take a slot's due checkpoint, and attach its due shifted tokens.
+        """Before a forward pass, take a slot's due checkpoints, and append its due shifted tokens.
 
-        Returns the number of tokens that were attached.
+        Returns the number of tokens that were appended.
         """
-        if slot.chunk_ends and slot.chunk_ends[0] == len(slot.tokens):
-            del slot.chunk_ends[0]
-            if self._keeps_checkpoints:
-                state = self._context.memory.save(slot.sequence, partial=True)
-                slot.add_checkpoint(state, self._options.ctx_checkpoints)
-                self.store.fit_budget()
-        return self._shifter.advance(slot, tokens)
+        num_shifted = 0
+        self._take_due_checkpoint(slot)
+        while shift := self._shifter.due_shift(slot):
+            self.make_room_for(shift.length)
+            num_shifted += self._shifter.append(slot, tokens, shift)
+            self._take_due_checkpoint(slot)
+        return num_shifted
 
-    def shift(self, slot: Slot, kept: int, dropped: int) -> None:
-        """Shift a slot's context: keep its first `kept` tokens, and remove the next `dropped`."""
-        self._shifter.begin(slot, kept, [KVShift(kept + dropped, kept, len(slot.tokens))])
+    def shift(self, slot: Slot, tokens: Tokens, kept: int, dropped: int) -> None:
+        """Shift a slot's context: keep its first `kept` tokens, and remove the next `dropped`.
+
+        `tokens` are those that remain.
+        """
+        rest = KVShift(kept + dropped, kept, len(slot.tokens) - kept - dropped)
+        self._shifter.begin(slot, tokens, kept, [rest])
+        if self._keeps_checkpoints:
+            self._plan_checkpoints_around_shifts(slot, tokens)
 
     def release(
         self, slot: Slot, query: CacheQuery, prompt_length: int, *, is_answered: bool
@@ -190,11 +196,11 @@ class PrefixCache:
     def recover(self) -> None:
         """Make every slot's KV cache agree with its tokens again, after a failed forward pass.
 
-        The pass may have written tokens, rotated keys and changed any recurrent state.
+        The pass may have written tokens, and changed any recurrent state.
         """
         for slot in self.slots.all:
             self._shifter.abandon(slot)
-            self._rollback.recover(slot, slot.exact_length)
+            self._rollback.recover(slot, len(slot.tokens))
 
     def make_room_for(self, tokens: int) -> None:
         """Make room for `tokens` new tokens, by truncating the least recently used idle slots."""
@@ -219,6 +225,22 @@ class PrefixCache:
         self.evict(slot)
         self.make_room_for(len(saved.tokens))
         self.slots.restore(saved, slot)
+
+    def _plan_checkpoints_around_shifts(self, slot: Slot, tokens: Tokens) -> None:
+        """Plan a checkpoint where the exact prefix ends, and one after each shifted range."""
+        if shifts := sorted(slot.pending_shifts):
+            exact_end = last_text_boundary(tokens, shifts[0].target)
+            for length in (exact_end, *(shift.target_end for shift in shifts)):
+                if length > max(slot.checkpoints, default=0):
+                    slot.end_chunk_at(length)
+
+    def _take_due_checkpoint(self, slot: Slot) -> None:
+        if slot.chunk_ends and slot.chunk_ends[0] == len(slot.tokens):
+            del slot.chunk_ends[0]
+            if self._keeps_checkpoints:
+                state = self._context.memory.save(slot.sequence, partial=True)
+                slot.add_checkpoint(state, self._options.ctx_checkpoints)
+                self.store.fit_budget()
 
     def _allowed_slots(self, query: CacheQuery) -> list[Slot]:
         """The idle slots that a request may run in: all, unless it has an `id_slot`."""
@@ -277,8 +299,8 @@ class PrefixCache:
         own = [m for m in own if m.source not in self.slots.busy and len(m.source.tokens)]
         own.sort(key=lambda match: (match.source.key is None, -match.common))
         for match in own[:_MAX_EDIT_CANDIDATES]:
-            old, new = match.source.tokens, prompt[:-1]
-            if shifts := find_shifts(old, new, match.common, query.min_shift_tokens):
+            old, new = match.source, prompt[:-1]
+            if shifts := self._shifter.plan(old, new, match.common, query.min_shift_tokens):
                 yield match._replace(shifts=shifts)
 
     def _is_hit(self, match: _Match, prompt: Tokens) -> bool:
@@ -329,12 +351,6 @@ class PrefixCache:
             logger.warning("A conversation could not be restored, so it is prefilled: %r", error)
             return False
         return True
-
-
-def _end_chunk_at(slot: Slot, length: int) -> None:
-    """Make a slot's prefill end a chunk when the slot holds `length` tokens."""
-    if length not in slot.chunk_ends:
-        bisect.insort(slot.chunk_ends, length)
 
 
 def _is_next_turn(conversation: Conversation, prompt: Tokens, query: CacheQuery) -> bool:

@@ -1,23 +1,24 @@
 """KV shifting: reusing cached tokens at other positions, after an edit or a context shift.
 
-A shifted token's keys and values were computed from the old text before it, so the result is close
-to that of a new prefill, but not exact.
+A shifted token's keys and values were computed from the old text before it, and so was the
+recurrent state that comes with it. The result is therefore not that of a new prefill.
 """
 
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from functools import cached_property
 
 import numpy as np
 
-from paceline.kv_cache.conversation import KVShift, Slot, common_prefix
+from paceline.errors import CacheError
+from paceline.kv_cache.conversation import Conversation, KVShift, Slot, common_prefix
 from paceline.kv_cache.rollback import Rollback
 from paceline.native.arrays import Tokens
-from paceline.native.batch import Span
 from paceline.native.context import Context
-from paceline.native.memory import MOST_SEQUENCES
+from paceline.native.host import available_memory
+from paceline.native.token_ids import position_after
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +57,9 @@ def _keep_ordered(runs: Sequence[KVShift], min_length: int) -> list[KVShift]:
     """
     chosen: list[KVShift] = []
     for run in sorted(runs, key=lambda each: -each.length):
-        before = [each.source + each.length for each in chosen if each.target < run.target]
+        before = [each.source_end for each in chosen if each.target < run.target]
         after = [each.source for each in chosen if each.target > run.target]
-        clipped = _clip(run, max(before, default=0), min(after, default=run.source + run.length))
+        clipped = _clip(run, max(before, default=0), min(after, default=run.source_end))
         if clipped.length >= min_length:
             chosen.append(clipped)
     return sorted(chosen)
@@ -74,90 +75,105 @@ def _clip(run: KVShift, start: int, end: int) -> KVShift:
     return KVShift(run.source + skipped, run.target + skipped, length)
 
 
+def _trim_to_text(run: KVShift, old: Tokens) -> KVShift:
+    """Clip a KV shift to its first and last text tokens, so that it splits no image or audio."""
+    text = run.source + np.flatnonzero(old[run.source :][: max(0, run.length)] >= 0)
+    return _clip(run, int(text[0]), int(text[-1]) + 1) if len(text) else run._replace(length=0)
+
+
 class KVShifter:
     """Moves ranges of a slot's cached tokens to new positions, as the gaps are prefilled.
 
-    A forward pass can only append to a sequence. So shifted tokens wait in a spare sequence until
-    those before them are computed. In a unified cache, a sequence in no batch costs nothing.
+    A forward pass can only append to a sequence. So the ranges are copied out of the slot, and each
+    is appended when the tokens before it have been computed. A range brings along the recurrent
+    state and the sliding window at its end, so it must end where the slot can be rolled back to.
     """
 
     def __init__(self, context: Context, rollback: Rollback) -> None:
-        self._context = context
         self._memory = context.memory
         self._rollback = rollback
 
     @cached_property
     def is_possible(self) -> bool:
-        """Whether this context supports KV shifting. If not, the first call logs the reason."""
-        if obstacle := self._find_obstacle():
+        """Whether this model supports KV shifting. If not, the first call logs the reason."""
+        if obstacle := self._memory.shift_obstacle:
             logger.warning("KV shifting is off, because %s. Tokens are prefilled again.", obstacle)
         return not obstacle
 
-    def begin(self, slot: Slot, kept: int, shifts: Sequence[KVShift]) -> None:
-        """Truncate a slot to `kept` tokens, and move the tokens of `shifts` to a spare sequence.
+    def plan(
+        self, conversation: Conversation, prompt: Tokens, start: int, min_length: int
+    ) -> list[KVShift]:
+        """Find the ranges after `start`, of at least `min_length` tokens, to reuse for `prompt`."""
+        runs = find_shifts(conversation.tokens, prompt, start, min_length)
+        runs = [self._clip_to_reach(run, conversation) for run in runs]
+        return [run for run in runs if run.length >= min_length]
 
-        Tokens that another slot shares cannot be shifted, and are computed again.
+    def begin(self, slot: Slot, tokens: Tokens, kept: int, shifts: Sequence[KVShift]) -> None:
+        """Copy the ranges of `shifts` out of a slot, and truncate it to at most `kept` tokens.
+
+        `tokens` are those that the slot is to hold. A range that cannot be copied is prefilled.
         """
-        shared = max(slot.shares.values(), default=0)
-        runs = [_clip(run, shared, len(slot.tokens)) for run in shifts]
-        slot.pending_shifts = [run for run in runs if run.length > 0 and self.is_possible]
-        spare = self._spare_sequence(slot)
-        for run in slot.pending_shifts:
-            self._memory.share(slot.sequence, spare, run.source, run.source + run.length)
+        self.abandon(slot)
+        if shifts and self.is_possible and self._has_memory_for_copies(slot):
+            # Each copy takes the end of the slot, so the last range comes first.
+            for run in reversed(shifts):
+                for piece in reversed(_split_at_checkpoints(run, slot)):
+                    self._copy_out(slot, tokens, piece)
         self._rollback.rewind(slot, kept)
-        # In this order, no run lands on one that has yet to be shifted.
-        leftwards = [run for run in slot.pending_shifts if run.target < run.source]
-        rightwards = [run for run in reversed(slot.pending_shifts) if run.target > run.source]
-        for source, target, length in leftwards + rightwards:
-            self._memory.shift(spare, source, source + length, target - source)
 
-    def advance(self, slot: Slot, tokens: Tokens) -> int:
-        """Append the shifted tokens that a slot's prefill has now reached, and return their count.
+    def due_shift(self, slot: Slot) -> KVShift | None:
+        """Return the pending KV shift that a slot's prefill has now reached, if there is one."""
+        return next((run for run in slot.pending_shifts if run.target == len(slot.tokens)), None)
 
-        A forward pass must follow, since libllama rotates the keys only then.
+    def append(self, slot: Slot, tokens: Tokens, shift: KVShift) -> int:
+        """Append the range of the due KV shift to a slot, and return its number of tokens.
+
+        If that fails, the result is 0, and the range is prefilled.
         """
-        before = len(slot.tokens)
-        while slot.pending_shifts and slot.pending_shifts[0].target == len(slot.tokens):
-            _, start, length = slot.pending_shifts.pop(0)
-            self._memory.share(self._spare_sequence(slot), slot.sequence, start, start + length)
-            self._memory.remove(self._spare_sequence(slot), start, start + length)
-            slot.moved_from = min(slot.exact_length, start)
-            slot.tokens = tokens[: start + length]
-        return len(slot.tokens) - before
+        try:
+            self._memory.append_range(slot.sequence, slot.pending_shifts.pop(shift))
+        except CacheError as error:
+            logger.warning("%s They are prefilled again.", error)
+            self._rollback.recover(slot, len(slot.tokens))
+            return 0
+        slot.moved_from = slot.exact_length
+        slot.tokens = tokens[: shift.target_end]
+        slot.chunk_ends = [length for length in slot.chunk_ends if length >= shift.target_end]
+        return shift.length
 
     def abandon(self, slot: Slot) -> None:
-        """Drop the shifted tokens that are still waiting to be appended to a slot."""
-        if slot.pending_shifts:
-            self._memory.remove(self._spare_sequence(slot))
-            slot.pending_shifts = []
+        """Drop the ranges that are still waiting to be appended to a slot."""
+        slot.pending_shifts = {}
 
-    def _spare_sequence(self, slot: Slot) -> int:
-        return self._context.sequences + slot.sequence
+    def _clip_to_reach(self, run: KVShift, conversation: Conversation) -> KVShift:
+        end = self._rollback.reach(conversation, run.source_end)
+        return _trim_to_text(_clip(run, 0, end), conversation.tokens)
 
-    def _find_obstacle(self) -> str | None:
-        """Why this context cannot shift its KV cache, or None if it can."""
-        context, model = self._context, self._context.model
-        if self._rollback.needs_checkpoints:
-            return "the model has recurrent state or a sliding window"
-        if not self._memory.can_shift or not model.has_rope or model.has_indexer:
-            return "libllama cannot change the positions of this model's keys"
-        if not context.options.is_unified or 2 * context.sequences > MOST_SEQUENCES:
-            return f"that needs kv_unified, and at most {MOST_SEQUENCES // 2} slots"
-        if context.options.cache_type_k not in ("f16", "bf16", "f32") or self._changes_other_keys():
-            return "that would change the keys of other conversations"
-        return None
+    def _copy_out(self, slot: Slot, tokens: Tokens, run: KVShift) -> None:
+        """Roll a slot back to the end of a range, and add a copy of it to the pending shifts."""
+        if (run := self._clip_to_reach(run, slot)).length <= 0:
+            return
+        self._rollback.rewind(slot, run.source_end)
+        if len(slot.tokens) == run.source_end:
+            start = position_after(slot.tokens, run.source)
+            distance = position_after(tokens, run.target) - start
+            try:
+                slot.pending_shifts[run] = self._memory.copy_range(slot.sequence, start, distance)
+            except CacheError as error:
+                logger.debug("%s They are prefilled again.", error)
 
-    def _changes_other_keys(self) -> bool:
-        """Test, in a small context, whether a shift changes the keys that it should leave alone.
+    def _has_memory_for_copies(self, slot: Slot) -> bool:
+        needed = self._memory.state_bytes(slot.sequence) + slot.bytes
+        if not (fits := needed <= available_memory()):
+            logger.warning("There is no memory for KV shifting, so the tokens are prefilled again.")
+        return fits
 
-        libllama rotates every key, most by an angle of 0, but some kinds of RoPE also scale them.
-        """
-        options = self._context.options.model_copy(update={"parallel": 1})
-        tokens = np.linspace(0, self._context.model.vocabulary.size - 1, 4, dtype=np.int32)
-        with closing(Context(self._context.model, options, len(tokens), 1)) as trial:
-            for position in range(3):
-                trial.decode([Span(0, position, tokens[position : position + 1], 0)])
-            before = trial.decode([Span(0, 3, tokens[3:], 1)])[0].copy()
-            trial.memory.shift(0, 3, 4, 1)
-            trial.memory.remove(0, 3)
-            return not np.array_equal(before, trial.decode([Span(0, 3, tokens[3:], 1)])[0])
+
+def _split_at_checkpoints(run: KVShift, slot: Slot) -> list[KVShift]:
+    """Split a KV shift at the slot's checkpoints, so that they move with it for the next edit.
+
+    A piece must start with text, like the whole.
+    """
+    inside = [n for n in sorted(slot.checkpoints) if run.source < n < run.source_end]
+    cuts = [n for n in inside if n < len(slot.tokens) and slot.tokens[n] >= 0]
+    return [_clip(run, *ends) for ends in itertools.pairwise([run.source, *cuts, run.source_end])]

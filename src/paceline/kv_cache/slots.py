@@ -63,8 +63,6 @@ class SlotPool:
         used = 0
         for slot in self.all:
             used += len(slot.tokens)
-            for shift in slot.pending_shifts:
-                used += shift.length
         return self._context.size - used + count_shared_tokens(self.all)
 
     def empty(self, slot: Slot) -> None:

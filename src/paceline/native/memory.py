@@ -1,6 +1,7 @@
 """A context's KV cache and recurrent state, which llama.cpp together calls its memory."""
 
-from ctypes import c_bool, c_int32, c_size_t, c_uint32, c_void_p
+import weakref
+from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,24 @@ from paceline.native.arrays import StateBytes
 from paceline.native.library import bind, bind_holding_gil, llama
 from paceline.native.log import CapturedLog
 
-MOST_SEQUENCES = 256  # LLAMA_MAX_SEQ
-
 _remove = bind_holding_gil("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
 _state_signature = (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32)
 _state_size = bind("llama_state_seq_get_size_ext", c_size_t, c_void_p, c_int32, c_uint32)
 _get_state = bind("llama_state_seq_get_data_ext", *_state_signature)
 _set_state = bind("llama_state_seq_set_data_ext", *_state_signature)
+# These four are in libllama/kv_range.cpp.
+_shift_obstacle = bind("paceline_kv_shift_obstacle", c_char_p, c_void_p)
+_copy_range = bind("paceline_kv_range_copy", c_void_p, c_void_p, c_int32, c_int32, c_int32)
+_append_range = bind("paceline_kv_range_append", c_bool, c_void_p, c_int32, c_void_p)
+_free_range = bind("paceline_kv_range_free", None, c_void_p)
+
+
+class KVRange:
+    """A copy in RAM of some tokens' KV cells, and of the recurrent state after the last of them."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+        weakref.finalize(self, _free_range, handle)
 
 
 class Memory:
@@ -40,21 +52,35 @@ class Memory:
         """
         return bool(_remove(self._handle, sequence, start, end))
 
-    def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
-        """Add a range of KV cells of sequence `source` to `target`, uncopied in a unified cache."""
-        llama.llama_memory_seq_cp(self._handle, source, target, start, end)
-
-    def shift(self, sequence: int, start: int, end: int, distance: int) -> None:
-        """Move a range of a sequence's KV cells by `distance` positions.
-
-        libllama rotates their keys only in the next forward pass, so do not save them before that.
-        """
-        assert self.can_shift
-        llama.llama_memory_seq_add(self._handle, sequence, start, end, distance)
+    def share(self, source: int, target: int) -> None:
+        """Add the KV cells of sequence `source` to `target`, uncopied in a unified cache."""
+        llama.llama_memory_seq_cp(self._handle, source, target, -1, -1)
 
     @property
-    def can_shift(self) -> bool:
-        return bool(llama.llama_memory_can_shift(self._handle))
+    def shift_obstacle(self) -> str | None:
+        """Why this model's tokens cannot be moved to other positions, or None if they can."""
+        obstacle: bytes | None = _shift_obstacle(self._context)
+        return obstacle.decode() if obstacle else None
+
+    def copy_range(self, sequence: int, start: int, distance: int) -> KVRange:
+        """Copy a sequence from `start` on, with its positions and keys moved by `distance`.
+
+        The sequence is unchanged. Only the last token's sliding window is copied.
+        """
+        assert not self.shift_obstacle
+        with CapturedLog() as log:
+            if not (handle := _copy_range(self._context, sequence, start, distance)):
+                raise CacheError(f"The tokens cannot be shifted: {log.reason}.")
+        return KVRange(handle)
+
+    def append_range(self, sequence: int, copy: KVRange) -> None:
+        """Append a copy to a sequence that ends where the copy begins.
+
+        Its recurrent state replaces the sequence's. After a `CacheError`, roll the sequence back.
+        """
+        with CapturedLog() as log:
+            if not _append_range(self._context, sequence, copy.handle):
+                raise CacheError(f"The tokens cannot be shifted: {log.reason}.")
 
     def first_position(self, sequence: int) -> int:
         """Return the first position of a sequence that every layer still holds, or -1 if none."""

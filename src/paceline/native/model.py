@@ -100,7 +100,6 @@ class Model:
         self.training_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.sliding_window: int = llama.llama_model_n_swa(self.handle)
         self.has_encoder: bool = llama.llama_model_has_encoder(self.handle) and not files.is_head
-        self.has_rope: bool = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
         is_hybrid = llama.llama_model_is_hybrid(self.handle)
         self.has_recurrent_state: bool = is_hybrid or llama.llama_model_is_recurrent(self.handle)
 
@@ -115,7 +114,7 @@ class Model:
 
     @property
     def has_indexer(self) -> bool:
-        """Whether the model uses sparse attention, whose KV cache cannot be shared or shifted."""
+        """Whether the model uses sparse attention, whose KV cache cannot be shared."""
         return self.metadata(f"{self.files.architecture}.attention.indexer.head_count") is not None
 
     @property
