@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 # memory and copying as the state itself. Three is llama.cpp's default draft length.
 _COPIED_SNAPSHOTS = 3
 _MIN_LOGIT_ROWS = 64  # Prompt logprobs are computed this many tokens at a time.
-_MIN_CHECKPOINTS = 3  # that a conversation has at its message boundaries, however short it is
+_MIN_CHECKPOINTS = 3  # that even a short conversation has, at message boundaries or near its end
 
 
 class LoadPlan(NamedTuple):
