@@ -18,7 +18,7 @@ class Review(BaseModel):
 
 TASK = "Give the product, and whether the writer is pleased, neutral or annoyed, as JSON."
 
-chats = ([{"role": "user", "content": f"{TASK}\n\n{line}"}] for line in sys.stdin if line.strip())
+chats = (f"{TASK}\n\n{line}" for line in sys.stdin if line.strip())
 with LLM(sys.argv[1], temperature=0) as llm:
-    for reply in llm.chat_many(chats, json_schema=Review.model_json_schema()):
-        print(Review.model_validate_json(reply.text).model_dump_json())
+    for reply in llm.chat_many(chats, json_schema=Review):
+        print(reply.parsed.model_dump_json())

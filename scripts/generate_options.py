@@ -31,9 +31,11 @@ _KEYWORDS_HEADER = f'''\
 """The options as TypedDicts, so that editors and type checkers know what `**options` takes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Generic, Literal, TypeAlias, TypedDict
+
+from paceline.options.python_types import Parsed
 
 StrPath: TypeAlias = str | os.PathLike[str]
 '''
@@ -179,13 +181,13 @@ def keywords_module() -> str:
         ),
         (
             "_RequestDefaults",
-            "TypedDict",
+            "TypedDict, Generic[Parsed]",
             "The request options whose names no load option has.",
             keyword_lines(RequestOptions, without=load),
         ),
         (
             "RequestKeywords",
-            "_RequestDefaults",
+            "_RequestDefaults[Parsed]",
             "Options for one request.",
             keyword_lines(RequestOptions, without=request.keys() - load.keys()),
         ),

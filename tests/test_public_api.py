@@ -26,7 +26,7 @@ NAMES = """
     finetune FinetuneJob FinetuneProgress FinetuneResult clear_checkpoint
     PacelineError OptionError PromptError PromptTooLongError ModelError ModelNotFoundError
     DownloadError DrafterError CacheError ResourceError WorkerError GenerationError DeadEndError
-    BatchError ClosedError
+    BatchError ClosedError ParseError
 """
 COMMANDS = """
     run serve embed rerank bench doctor cache rpc-server

@@ -33,6 +33,7 @@ from .errors import ModelError as ModelError
 from .errors import ModelNotFoundError as ModelNotFoundError
 from .errors import OptionError as OptionError
 from .errors import PacelineError as PacelineError
+from .errors import ParseError as ParseError
 from .errors import PromptError as PromptError
 from .errors import PromptTooLongError as PromptTooLongError
 from .errors import ResourceError as ResourceError

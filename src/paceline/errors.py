@@ -67,10 +67,15 @@ class DeadEndError(GenerationError):
     """A request's options, such as its grammar and logit bias, rule out every next token."""
 
 
-class BatchError(PacelineError):
-    """A `generate_many` or `chat_many` call did not get a reply to every prompt.
+class ParseError(PacelineError, ValueError):
+    """A reply's text is not JSON, or is not valid for the type that was given as its schema."""
 
-    `results` has the reply or the error of each prompt that was submitted, in order.
+
+class BatchError(PacelineError):
+    """A batch, such as a `generate_many` call, did not get a reply to every prompt.
+
+    `results` has the reply or the error of each prompt that was submitted, in order. A reply that
+    was yielded already is None there.
     """
 
     def __init__(self, message: str, results: list[Any]) -> None:

@@ -147,7 +147,7 @@ def test_one_bad_prompt_in_a_large_batch_loses_no_other_reply(llm):
 
 def test_a_batch_that_raises_still_returns_its_results(llm):
     with pytest.raises(BatchError, match="1 of 3 prompts failed, first at index 1") as caught:
-        llm.chat_many([QUESTION, "not messages", QUESTION])
+        llm.chat_many([QUESTION, ["not messages"], QUESTION])
     first, error, last = caught.value.results
     assert isinstance(error, PromptError)
     assert first.token_ids == last.token_ids == llm.chat(QUESTION).token_ids

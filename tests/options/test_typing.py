@@ -33,11 +33,16 @@ WRONG_CALLS = [
     'AsyncLLM("m", cache_type_k="q9")',
     'AsyncLLM("m").stream("x", temprature=1)',
     'fit("m", temperature=1)',
+    'llm.chat("x", json_schema=Cat).parsed.lgs',
+    'llm.stream_chat("x", response_format=Cat).result().parsed.lgs',
+    'llm.generate_many(["x"], json_schema=list[Cat])[0].parsed[0].lgs',
+    'next(llm.chat_as_completed(["x"], json_schema=Cat))[1].parsed.lgs',
 ]
 PREAMBLE = [
     "from pathlib import Path",
     "from paceline import LLM, AsyncLLM, fit",
     'llm = LLM("m")',
+    "class Cat: legs: int",
 ]
 
 # Following imports into the other libraries would take mypy a minute.
@@ -63,6 +68,8 @@ def programs(tmp_path_factory):
     right = [
         *(f'LLM("m", {keywords})' for keywords in LOAD_KEYWORDS),
         *(f'llm.generate("x", {keywords})' for keywords in REQUEST_KEYWORDS),
+        'legs: int = llm.chat("x", json_schema=Cat, tools=[print]).parsed.legs',
+        'llm.chat("x", json_schema={}).parsed["legs"], llm.chat("x").parsed["legs"]',
     ]
     (folder / "right.py").write_text("\n".join([*PREAMBLE, *right]))
     (folder / "wrong.py").write_text("\n".join([*PREAMBLE, *WRONG_CALLS]))

@@ -2,21 +2,24 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
 from paceline.api.base import BaseLLM
-from paceline.api.batch import Progress, open_batch
+from paceline.api.batch import Progress, PromptBatch, open_batch
+from paceline.api.scoring import SCORING_OPTIONS, log_likelihood
 from paceline.api.streams import AsyncStream
 from paceline.concurrency import on_event_loop, run_cancellable
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
-from paceline.inputs.prompts import ChatPrompt, Messages, Prompt
+from paceline.inputs.prompts import AnyPrompt, ChatPrompt, Messages, Prompt, ScoredPrompt, Text
 from paceline.native.arrays import FloatArray
 from paceline.native.hidden_states import HiddenLayer
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.base import document_options
 from paceline.options.keywords import LLMKeywords, RequestKeywords
+from paceline.options.python_types import Parsed
 from paceline.runtime.cache_commands import SlotFile
 from paceline.runtime.embedding.embedder import Inputs
 from paceline.runtime.embedding.pooling import Ranked
@@ -45,12 +48,16 @@ class AsyncLLM(BaseLLM):
         return await asyncio.to_thread(lambda: cls(model, drafters=drafters, **options))
 
     @document_options(RequestOptions)
-    async def generate(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> Reply:
+    async def generate(
+        self, prompt: Prompt, **options: Unpack[RequestKeywords[Parsed]]
+    ) -> Reply[Parsed]:
         """Generate a continuation of a prompt, such as a text or a list of token ids."""
         return await self._generate(prompt, options)
 
     @document_options(RequestOptions)
-    def stream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> AsyncStream:
+    def stream(
+        self, prompt: Prompt, **options: Unpack[RequestKeywords[Parsed]]
+    ) -> AsyncStream[Parsed]:
         """Generate a continuation of a prompt as a stream of chunks.
 
         The error for a bad prompt is raised when the stream is read.
@@ -58,12 +65,16 @@ class AsyncLLM(BaseLLM):
         return self._start_stream(_copy_if_list(prompt), options)
 
     @document_options(RequestOptions)
-    async def chat(self, messages: Messages, **options: Unpack[RequestKeywords]) -> Reply:
-        """Generate the assistant's reply to a list of messages, using the model's chat template."""
+    async def chat(
+        self, messages: Messages, **options: Unpack[RequestKeywords[Parsed]]
+    ) -> Reply[Parsed]:
+        """Generate the assistant's reply to a list of messages, or to a string from the user."""
         return await self._generate(ChatPrompt(messages), options)
 
     @document_options(RequestOptions)
-    def stream_chat(self, messages: Messages, **options: Unpack[RequestKeywords]) -> AsyncStream:
+    def stream_chat(
+        self, messages: Messages, **options: Unpack[RequestKeywords[Parsed]]
+    ) -> AsyncStream[Parsed]:
         """Generate a reply to messages as a stream of chunks.
 
         The error for bad messages is raised when the stream is read.
@@ -77,8 +88,8 @@ class AsyncLLM(BaseLLM):
         *,
         return_errors: Literal[False] = False,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed]]: ...
 
     @overload
     async def generate_many(
@@ -87,8 +98,8 @@ class AsyncLLM(BaseLLM):
         *,
         return_errors: bool,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply | Exception]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed] | Exception]: ...
 
     @document_options(RequestOptions)
     async def generate_many(
@@ -104,7 +115,7 @@ class AsyncLLM(BaseLLM):
         The prompts may come from an asynchronous iterable. Errors are handled as in
         `LLM.generate_many`.
         """
-        return await self._run_batch(prompts, return_errors, progress, options, is_chat=False)
+        return await self._run_batch(prompts, return_errors, progress, options)
 
     @overload
     async def chat_many(
@@ -113,8 +124,8 @@ class AsyncLLM(BaseLLM):
         *,
         return_errors: Literal[False] = False,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed]]: ...
 
     @overload
     async def chat_many(
@@ -123,8 +134,8 @@ class AsyncLLM(BaseLLM):
         *,
         return_errors: bool,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply | Exception]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed] | Exception]: ...
 
     @document_options(RequestOptions)
     async def chat_many(
@@ -136,7 +147,85 @@ class AsyncLLM(BaseLLM):
         **options: Unpack[RequestKeywords],
     ) -> list[Any]:
         """Generate a reply to each conversation, in order. Other arguments: see `generate_many`."""
-        return await self._run_batch(conversations, return_errors, progress, options, is_chat=True)
+        return await self._run_batch(conversations, return_errors, progress, options, ChatPrompt)
+
+    @overload
+    def generate_as_completed(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> AsyncIterator[tuple[int, Reply[Parsed]]]: ...
+
+    @overload
+    def generate_as_completed(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> AsyncIterator[tuple[int, Reply[Parsed] | Exception]]: ...
+
+    @document_options(RequestOptions)
+    def generate_as_completed(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords],
+    ) -> AsyncIterator[tuple[int, Any]]:
+        """Like `generate_many`, but yield each prompt's index and reply as soon as it finishes.
+
+        Replies are not kept once they are yielded. Closing the iterator cancels the rest.
+        """
+        return self._yield_batch(prompts, return_errors, progress, options)
+
+    @overload
+    def chat_as_completed(
+        self,
+        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> AsyncIterator[tuple[int, Reply[Parsed]]]: ...
+
+    @overload
+    def chat_as_completed(
+        self,
+        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> AsyncIterator[tuple[int, Reply[Parsed] | Exception]]: ...
+
+    @document_options(RequestOptions)
+    def chat_as_completed(
+        self,
+        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords],
+    ) -> AsyncIterator[tuple[int, Any]]:
+        """Like `chat_many`, but yield each index and reply as soon as it finishes."""
+        return self._yield_batch(conversations, return_errors, progress, options, ChatPrompt)
+
+    @document_options(RequestOptions)
+    async def score(
+        self, prompt: Text, continuations: Iterable[Text], **options: Unpack[RequestKeywords]
+    ) -> list[float]:
+        """Compute the log-likelihood of each continuation of a prompt, which they all share."""
+        scored = partial(ScoredPrompt, prompt)
+        results = await self._run_batch(
+            continuations, True, False, options | SCORING_OPTIONS, scored
+        )
+        return [log_likelihood(result) for result in results]
 
     async def embed(
         self,
@@ -262,22 +351,48 @@ class AsyncLLM(BaseLLM):
         return_errors: bool,
         progress: Progress,
         keywords: RequestKeywords,
-        *,
-        is_chat: bool,
+        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
     ) -> list[Any]:
         finished: asyncio.Queue[int] = asyncio.Queue()
         options = await asyncio.to_thread(self._runtime.options, keywords)
-        with open_batch(
-            self._runtime, items, options, on_event_loop(finished.put_nowait), progress
-        ) as batch:
-            with batch.catch_source_errors():
-                async for item in _iterate(items):
-                    await run_cancellable(batch.add(ChatPrompt(item) if is_chat else item))
-                    if batch.is_full:
-                        batch.mark_finished(await finished.get())
-            while batch.in_flight:
-                batch.mark_finished(await finished.get())
+        notify = on_event_loop(finished.put_nowait)
+        with open_batch(self._runtime, items, options, notify, progress) as batch:
+            async for _ in _feed(batch, items, to_prompt, finished):
+                pass
             return batch.results(return_errors)
+
+    async def _yield_batch(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        return_errors: bool,
+        progress: Progress,
+        keywords: RequestKeywords,
+        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
+    ) -> AsyncIterator[tuple[int, Any]]:
+        finished: asyncio.Queue[int] = asyncio.Queue()
+        options = await asyncio.to_thread(self._runtime.options, keywords)
+        notify = on_event_loop(finished.put_nowait)
+        with open_batch(self._runtime, items, options, notify, progress) as batch:
+            async for index in _feed(batch, items, to_prompt, finished):
+                if (result := batch.take(index, return_errors)) is not None:
+                    yield index, result
+            batch.results(return_errors)  # raises for the prompts that failed or were never read
+
+
+async def _feed(
+    batch: PromptBatch,
+    items: Iterable[Any] | AsyncIterable[Any],
+    to_prompt: Callable[[Any], AnyPrompt],
+    finished: asyncio.Queue[int],
+) -> AsyncIterator[int]:
+    """Submit items as the batch has room, and yield each one's index when it has finished."""
+    with batch.catch_source_errors():
+        async for item in _iterate(items):
+            await run_cancellable(batch.add(to_prompt(item)))
+            while batch.is_full or not finished.empty():
+                yield batch.mark_finished(await finished.get())
+    while batch.in_flight:
+        yield batch.mark_finished(await finished.get())
 
 
 def _copy_if_list(prompt: Any) -> Any:

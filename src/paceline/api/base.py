@@ -68,10 +68,15 @@ class BaseLLM:
         """Render messages with the chat template, into the prompt that `chat` would use."""
         return self._runtime.render(messages, self._runtime.options(options))
 
+    @document_options(RequestOptions)
+    def count_tokens(self, messages: Messages, **options: Unpack[RequestKeywords]) -> int:
+        """Count the tokens of the prompt that `chat` would use, including images and audio."""
+        return self._runtime.count_tokens(messages, self._runtime.options(options))
+
     def cancel(self) -> None:
         """Cancel all running and waiting requests. Each returns the reply that it has so far.
 
-        A `generate_many` or `chat_many` call that still has prompts to submit raises `BatchError`.
+        A batch such as `generate_many` that still has prompts to submit raises `BatchError`.
         """
         self._runtime.cancel_all()
 

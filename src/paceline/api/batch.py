@@ -1,4 +1,4 @@
-"""The bookkeeping that `generate_many` and `chat_many` share between `LLM` and `AsyncLLM`."""
+"""The bookkeeping of a batch of prompts, which `LLM` and `AsyncLLM` share."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sized
@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from paceline.engine.request import Event
-from paceline.engine.results import Reply
 from paceline.errors import BatchError, PacelineError, PromptError
-from paceline.inputs.prompts import ChatPrompt, Prompt
+from paceline.inputs.prompts import AnyPrompt
 from paceline.options import RequestOptions
 from paceline.progress import progress_bar
 from paceline.runtime.base import Runtime
@@ -22,7 +21,7 @@ The callback gets the number of finished prompts, and the total or None if that 
 
 
 class PromptBatch:
-    """Tracks the requests and results of one `generate_many` or `chat_many` call.
+    """Tracks the requests and results of one batch, such as a `generate_many` call.
 
     The caller adds prompts until the batch `is_full`, and then waits. `notify` is called, on any
     thread, with the index of each finished prompt, which the caller passes to `mark_finished`.
@@ -65,7 +64,7 @@ class PromptBatch:
         except Exception as error:
             self._source_error = error
 
-    def add(self, prompt: Prompt | ChatPrompt) -> Callable[[], None]:
+    def add(self, prompt: AnyPrompt) -> Callable[[], None]:
         """Reserve a prompt's place in the results. Return a function that submits it."""
         index = len(self._results)
 
@@ -84,16 +83,28 @@ class PromptBatch:
         for submission in self.in_flight.values():
             submission.cancel()
 
-    def mark_finished(self, index: int) -> None:
+    def mark_finished(self, index: int) -> int:
+        """Count a prompt as finished, and return its index."""
         del self.in_flight[index]
         self._report(len(self._results) - len(self.in_flight))
+        return index
+
+    def take(self, index: int, return_errors: bool) -> Any:
+        """Remove a finished result and return it, so that a long batch does not keep its replies.
+
+        Without `return_errors`, an error stays for `results` to raise, and this returns None.
+        """
+        if isinstance(result := self._results[index], Exception) and not return_errors:
+            return None
+        self._results[index] = None
+        return result
 
     def results(self, return_errors: bool) -> list[Any]:
         """Return the results in order, or raise `BatchError` if they are incomplete or failed."""
         if error := self._source_error:
             message = f"The batch stopped after {len(self._results)} prompts: {error!r}"
             raise BatchError(message, self._results) from error
-        failed = [i for i, result in enumerate(self._results) if not isinstance(result, Reply)]
+        failed = [i for i, result in enumerate(self._results) if isinstance(result, Exception)]
         if failed and not return_errors:
             cause = self._results[failed[0]]
             summary = f"{len(failed)} of {len(self._results)} prompts failed"

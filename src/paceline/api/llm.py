@@ -1,21 +1,24 @@
 """`LLM`, the blocking Python API."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal, Self, Unpack, overload
 
 from paceline.api.base import BaseLLM
-from paceline.api.batch import Progress, open_batch
+from paceline.api.batch import Progress, PromptBatch, open_batch
+from paceline.api.scoring import SCORING_OPTIONS, log_likelihood
 from paceline.api.streams import Stream
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
-from paceline.inputs.prompts import ChatPrompt, Messages, Prompt
+from paceline.inputs.prompts import AnyPrompt, ChatPrompt, Messages, Prompt, ScoredPrompt, Text
 from paceline.native.arrays import FloatArray
 from paceline.native.hidden_states import HiddenLayer
 from paceline.options import LoadOptions, RequestOptions
 from paceline.options.base import document_options
 from paceline.options.keywords import RequestKeywords
+from paceline.options.python_types import Parsed
 from paceline.runtime.cache_commands import SlotFile
 from paceline.runtime.embedding.embedder import Inputs
 from paceline.runtime.embedding.pooling import Ranked
@@ -31,24 +34,26 @@ class LLM(BaseLLM):
     """
 
     @document_options(RequestOptions)
-    def generate(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> Reply:
+    def generate(self, prompt: Prompt, **options: Unpack[RequestKeywords[Parsed]]) -> Reply[Parsed]:
         """Generate a continuation of a prompt, such as a text or a list of token ids."""
         with self._submit(prompt, options, streams=False) as stream:
             return stream.result()
 
     @document_options(RequestOptions)
-    def stream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[RequestKeywords[Parsed]]) -> Stream[Parsed]:
         """Generate a continuation of a prompt as a stream of chunks. The request starts at once."""
         return self._submit(prompt, options, streams=True)
 
     @document_options(RequestOptions)
-    def chat(self, messages: Messages, **options: Unpack[RequestKeywords]) -> Reply:
-        """Generate the assistant's reply to a list of messages, using the model's chat template."""
+    def chat(self, messages: Messages, **options: Unpack[RequestKeywords[Parsed]]) -> Reply[Parsed]:
+        """Generate the assistant's reply to a list of messages, or to a string from the user."""
         with self._submit(ChatPrompt(messages), options, streams=False) as stream:
             return stream.result()
 
     @document_options(RequestOptions)
-    def stream_chat(self, messages: Messages, **options: Unpack[RequestKeywords]) -> Stream:
+    def stream_chat(
+        self, messages: Messages, **options: Unpack[RequestKeywords[Parsed]]
+    ) -> Stream[Parsed]:
         """Generate a reply to messages as a stream of chunks. The request starts at once."""
         return self._submit(ChatPrompt(messages), options, streams=True)
 
@@ -59,8 +64,8 @@ class LLM(BaseLLM):
         *,
         return_errors: Literal[False] = False,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed]]: ...
 
     @overload
     def generate_many(
@@ -69,8 +74,8 @@ class LLM(BaseLLM):
         *,
         return_errors: bool,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply | Exception]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed] | Exception]: ...
 
     @document_options(RequestOptions)
     def generate_many(
@@ -88,7 +93,7 @@ class LLM(BaseLLM):
         `BatchError` that holds all the results is raised at the end. A `KeyboardInterrupt` gets
         the same `results` attribute, with None for the prompts that it cut short.
         """
-        return self._run_batch(prompts, return_errors, progress, options, is_chat=False)
+        return self._run_batch(prompts, return_errors, progress, options)
 
     @overload
     def chat_many(
@@ -97,8 +102,8 @@ class LLM(BaseLLM):
         *,
         return_errors: Literal[False] = False,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed]]: ...
 
     @overload
     def chat_many(
@@ -107,8 +112,8 @@ class LLM(BaseLLM):
         *,
         return_errors: bool,
         progress: Progress = False,
-        **options: Unpack[RequestKeywords],
-    ) -> list[Reply | Exception]: ...
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> list[Reply[Parsed] | Exception]: ...
 
     @document_options(RequestOptions)
     def chat_many(
@@ -120,7 +125,83 @@ class LLM(BaseLLM):
         **options: Unpack[RequestKeywords],
     ) -> list[Any]:
         """Generate a reply to each conversation, in order. Other arguments: see `generate_many`."""
-        return self._run_batch(conversations, return_errors, progress, options, is_chat=True)
+        return self._run_batch(conversations, return_errors, progress, options, ChatPrompt)
+
+    @overload
+    def generate_as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> Iterator[tuple[int, Reply[Parsed]]]: ...
+
+    @overload
+    def generate_as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> Iterator[tuple[int, Reply[Parsed] | Exception]]: ...
+
+    @document_options(RequestOptions)
+    def generate_as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords],
+    ) -> Iterator[tuple[int, Any]]:
+        """Like `generate_many`, but yield each prompt's index and reply as soon as it finishes.
+
+        Replies are not kept once they are yielded. Closing the iterator cancels the rest.
+        """
+        return self._yield_batch(prompts, return_errors, progress, options)
+
+    @overload
+    def chat_as_completed(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> Iterator[tuple[int, Reply[Parsed]]]: ...
+
+    @overload
+    def chat_as_completed(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        return_errors: bool,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords[Parsed]],
+    ) -> Iterator[tuple[int, Reply[Parsed] | Exception]]: ...
+
+    @document_options(RequestOptions)
+    def chat_as_completed(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        return_errors: bool = False,
+        progress: Progress = False,
+        **options: Unpack[RequestKeywords],
+    ) -> Iterator[tuple[int, Any]]:
+        """Like `chat_many`, but yield each index and reply as soon as it finishes."""
+        return self._yield_batch(conversations, return_errors, progress, options, ChatPrompt)
+
+    @document_options(RequestOptions)
+    def score(
+        self, prompt: Text, continuations: Iterable[Text], **options: Unpack[RequestKeywords]
+    ) -> list[float]:
+        """Compute the log-likelihood of each continuation of a prompt, which they all share."""
+        scored = partial(ScoredPrompt, prompt)
+        results = self._run_batch(continuations, True, False, options | SCORING_OPTIONS, scored)
+        return [log_likelihood(result) for result in results]
 
     def embed(
         self,
@@ -220,18 +301,44 @@ class LLM(BaseLLM):
         return_errors: bool,
         progress: Progress,
         keywords: RequestKeywords,
-        *,
-        is_chat: bool,
+        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
     ) -> list[Any]:
         finished: SimpleQueue[int] = SimpleQueue()
         options = self._runtime.options(keywords)
         with open_batch(self._runtime, items, options, finished.put, progress) as batch:
-            with batch.catch_source_errors():
-                for item in items:
-                    submit = batch.add(ChatPrompt(item) if is_chat else item)
-                    submit()
-                    if batch.is_full:
-                        batch.mark_finished(finished.get())
-            while batch.in_flight:
-                batch.mark_finished(finished.get())
+            for _ in _feed(batch, items, to_prompt, finished):
+                pass
             return batch.results(return_errors)
+
+    def _yield_batch(
+        self,
+        items: Iterable[Any],
+        return_errors: bool,
+        progress: Progress,
+        keywords: RequestKeywords,
+        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
+    ) -> Iterator[tuple[int, Any]]:
+        finished: SimpleQueue[int] = SimpleQueue()
+        options = self._runtime.options(keywords)
+        with open_batch(self._runtime, items, options, finished.put, progress) as batch:
+            for index in _feed(batch, items, to_prompt, finished):
+                if (result := batch.take(index, return_errors)) is not None:
+                    yield index, result
+            batch.results(return_errors)  # raises for the prompts that failed or were never read
+
+
+def _feed(
+    batch: PromptBatch,
+    items: Iterable[Any],
+    to_prompt: Callable[[Any], AnyPrompt],
+    finished: SimpleQueue[int],
+) -> Iterator[int]:
+    """Submit items as the batch has room, and yield each one's index when it has finished."""
+    with batch.catch_source_errors():
+        for item in items:
+            submit = batch.add(to_prompt(item))
+            submit()
+            while batch.is_full or not finished.empty():
+                yield batch.mark_finished(finished.get())
+    while batch.in_flight:
+        yield batch.mark_finished(finished.get())

@@ -5,16 +5,17 @@ import os
 import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Self
+from typing import Generic, Self
 
 from paceline.engine.request import Event
 from paceline.engine.results import Chunk, Reply
 from paceline.errors import ClosedError
+from paceline.options.python_types import Parsed
 from paceline.runtime.base import FORKED_WHILE_BUSY
 from paceline.runtime.submission import Submission
 
 
-class _BaseStream:
+class _BaseStream(Generic[Parsed]):
     """Base class of `Stream` and `AsyncStream`. Garbage collection cancels the stream's request."""
 
     def __init__(self, owner: object, submission: Submission) -> None:
@@ -23,7 +24,7 @@ class _BaseStream:
         self._cancel.atexit = False
         self._pid = os.getpid()
         self._error: Exception | None = None
-        self.reply: Reply | None = None
+        self.reply: Reply[Parsed] | None = None
         """The whole reply, once the last chunk has been read."""
 
     def cancel(self) -> None:
@@ -53,14 +54,14 @@ class _BaseStream:
             put_back(event)
         return None if was_finished and event.reply else event
 
-    def _result(self) -> Reply:
+    def _result(self) -> Reply[Parsed]:
         if self._error:
             raise self._error
         assert self.reply
         return self.reply
 
 
-class Stream(_BaseStream):
+class Stream(_BaseStream[Parsed]):
     """An iterator over the chunks of a reply.
 
     Leaving its `with` block, or dropping it, cancels the request.
@@ -79,7 +80,7 @@ class Stream(_BaseStream):
             return chunk
         raise StopIteration
 
-    def result(self) -> Reply:
+    def result(self) -> Reply[Parsed]:
         """Wait until the request ends, and return the whole reply. Unread chunks are skipped."""
         for _ in self:
             pass
@@ -95,7 +96,7 @@ class Stream(_BaseStream):
         self.cancel()
 
 
-class AsyncStream(_BaseStream):
+class AsyncStream(_BaseStream[Parsed]):
     """An asynchronous iterator over the chunks of a reply, with the behaviour of `Stream`."""
 
     def __init__(self, owner: object, submission: Submission, events: asyncio.Queue[Event]) -> None:
@@ -113,7 +114,7 @@ class AsyncStream(_BaseStream):
             return chunk
         raise StopAsyncIteration
 
-    async def result(self) -> Reply:
+    async def result(self) -> Reply[Parsed]:
         """Wait until the request ends, and return the whole reply. Unread chunks are skipped."""
         async for _ in self:
             pass

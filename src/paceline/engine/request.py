@@ -61,6 +61,8 @@ class TokenizedPrompt(NamedTuple):
 
     ids: Tokens
     media: Sequence[PlacedMedia] = ()
+    logprobs_start: int = 1
+    """The index of the first token that gets a logprob, if prompt logprobs are asked for."""
 
 
 class ContextShift(NamedTuple):
@@ -114,7 +116,7 @@ class Request:
         self._reports_progress = streams and reports_progress
         self._unenforced = unenforced
 
-        self._prompt, self._media = prompt
+        self._prompt, self._media, self._logprobs_start = prompt
         text = without_media(self._prompt)
         self.num_prompt_tokens = len(self._prompt)
         """The number of tokens in the prompt, including those of images and audio."""
@@ -177,6 +179,12 @@ class Request:
         return self.as_cached(self.tokens)
 
     @property
+    def lookup_tokens(self) -> Tokens:
+        """The tokens to look up in the prefix cache. The last is the first that needs logits."""
+        end = self._logprobs_start if self._lacks_prompt_logprobs else None
+        return self.context_tokens[:end]
+
+    @property
     def context_length(self) -> int:
         return self._length + self._num_media_tokens - self._num_dropped_tokens
 
@@ -200,9 +208,13 @@ class Request:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        """Whether prompt logprobs are still missing, so that every prompt token needs logits."""
+        """Whether the next tokens to compute all need logits, for the prompt's logprobs."""
+        return self._lacks_prompt_logprobs and self.num_computed_tokens >= self._logprobs_start - 1
+
+    @property
+    def _lacks_prompt_logprobs(self) -> bool:
         known = self._output.prompt_logprobs
-        return known is not None and len(known) < self.prompt_length - 1
+        return known is not None and self._logprobs_start + len(known) < self.prompt_length
 
     @property
     def is_finished(self) -> bool:
@@ -217,6 +229,8 @@ class Request:
     @property
     def max_chunk_tokens(self) -> int:
         """How many pending tokens can share a batch: a run of text, or one media chunk."""
+        if self._lacks_prompt_logprobs and not self.needs_prompt_logprobs:
+            return self._logprobs_start - 1 - self.num_computed_tokens
         media = self._first_uncomputed_media() if self._media else None
         if not media:
             return self.num_pending_tokens
@@ -295,7 +309,7 @@ class Request:
         assert known is not None
         last = self.prompt_length - 1
         # After a preemption, the first rows have been recorded already.
-        for index in range(len(known), min(start + len(logits), last)):
+        for index in range(self._logprobs_start - 1 + len(known), min(start + len(logits), last)):
             self._output.add_prompt_token(int(self.tokens[index + 1]), logits[index - start])
         return logits[last - start :] if self.remaining else logits[:0]
 
@@ -394,6 +408,7 @@ class Request:
             finish_reason=_FINISH_REASONS[self.stop_reason],
             seed=self.sampler.seed,
             stats=stats,
+            schema_type=self._output.schema_type,
         )
         for chunk in self._output.next_chunks(stats, reply):
             self._send(chunk)

@@ -2,8 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeAlias
 
+from pydantic import TypeAdapter, ValidationError
+
+from paceline.errors import ParseError
+from paceline.options.python_types import Parsed
 from paceline.sampling.logprobs import TokenLogprob
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
@@ -165,7 +170,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class Reply(Generic[Parsed]):
     """The complete result of one generation request."""
 
     text: str
@@ -183,6 +188,25 @@ class Reply:
     seed: int
     """The seed that was used. Pass it as `seed` to get this reply again."""
     stats: Stats
+    schema_type: type[Parsed] | None = field(default=None, repr=False)
+    """The Python type that the request gave as its schema, if it gave one."""
+
+    @cached_property
+    def parsed(self) -> Parsed:
+        """The text as an instance of the schema's type, or else as plain JSON values.
+
+        Raises `ParseError` if the reply was cut off, or if the type's validators refuse it.
+        """
+        if self.tool_calls:
+            raise ParseError("The reply has tool calls, and no JSON to parse.")
+        if self.finish_reason != "stop":
+            # A number that is cut short would still be valid JSON.
+            raise ParseError(f"The reply is incomplete: its finish_reason is {self.finish_reason}.")
+        wanted: Any = self.schema_type or Any
+        try:
+            return TypeAdapter[Parsed](wanted).validate_json(self.text)
+        except ValidationError as error:
+            raise ParseError(f"The reply cannot be parsed: {error}") from error
 
     @property
     def message(self) -> dict[str, Any]:

@@ -150,8 +150,9 @@ class Scheduler:
                     continue
                 if victim:
                     self._preempt(victim)
-                tokens = request.context_tokens
+                tokens = request.lookup_tokens
                 free = self.num_free_tokens - self._headroom_with(request)
+                free -= request.context_length - len(tokens)
                 missing = len(tokens) - free
                 if missing > 0 and missing > self._cache.shareable_tokens(tokens, query):
                     break
@@ -198,7 +199,7 @@ class Scheduler:
             return True
         return self._continuous_batching and any(
             self._cache.should_wait_for_prefix(
-                request.context_tokens, query, each.slot, each.context_tokens
+                request.lookup_tokens, query, each.slot, each.context_tokens
             )
             for each in self.running
             if each.slot and not each.is_decoding
@@ -207,7 +208,7 @@ class Scheduler:
     def _start(self, request: Request, free_tokens: int) -> None:
         lookup, request.disk_lookup = request.disk_lookup, DiskLookup()
         started_at = lookup.started or time.perf_counter()
-        slot = self._cache.acquire(request.context_tokens, request.cache_query, free_tokens, lookup)
+        slot = self._cache.acquire(request.lookup_tokens, request.cache_query, free_tokens, lookup)
         self.waiting.remove(request)
         self.running.append(request)
         request.start(slot, started_at)

@@ -21,7 +21,7 @@ from paceline.engine.chat_output import ChatOutputParser
 from paceline.engine.output import OutputBuilder
 from paceline.engine.request import ContextShift, Listener, Request, TokenizedPrompt
 from paceline.errors import OptionError, PromptError, PromptTooLongError
-from paceline.inputs.prompts import ChatPrompt, Messages, Prompt, PromptEncoder
+from paceline.inputs.prompts import AnyPrompt, ChatPrompt, Messages, PromptEncoder, ScoredPrompt
 from paceline.kv_cache.conversation import CacheQuery, cache_scope
 from paceline.loader.load import LoadedModel
 from paceline.native.adapters import AdapterScales
@@ -134,13 +134,15 @@ class InputProcessor:
 
     def render(self, messages: Messages, options: RequestOptions, scope: str) -> RenderedChat:
         """Apply the chat template to `messages`. Their media are cached in the cache `scope`."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
         if media := self.prompts.media:
             return self.chat.turn(messages, options, check_medium=partial(media.check, scope=scope))
         return self.chat.turn(messages, options)
 
     def request(
         self,
-        prompt: Prompt | ChatPrompt,
+        prompt: AnyPrompt,
         options: RequestOptions,
         listener: Listener,
         *,
@@ -153,6 +155,8 @@ class InputProcessor:
             chat = self.render(prompt.conversation, options, scope)
             self.prompts.check_length(chat.text)
             tokenized = self.prompts.encode_chat(chat, scope, self._loaded.ctx_size)
+        elif isinstance(prompt, ScoredPrompt):
+            tokenized = self.prompts.encode_scored(prompt)
         else:
             tokenized = self.prompts.encode(prompt, options, scope)
         tokenized, encoder_input = self._check_prompt(tokenized, options)
@@ -240,14 +244,17 @@ class InputProcessor:
         scope: str,
     ) -> CacheQuery:
         """Say what the request may reuse from the prefix cache, and where to take checkpoints."""
-        tokens, media = prompt
+        tokens, media, logprobs_start = prompt
         boundaries: list[int] = []
         if self._loaded.rollback.needs_checkpoints and self._load_options.ctx_checkpoints:
             boundaries = chat.boundaries(tokens) if chat and not media else []
             boundaries = boundaries or turn_ends(tokens, self._vocabulary)
+            # The other continuations of a scored prompt resume where its logits begin.
+            boundaries.append(logprobs_start - 1)
         checkpoints = {last_text_boundary(tokens, min(end, len(tokens) - 1)) for end in boundaries}
         # A decoder's state depends on the encoder's input, and cached tokens have no logits.
-        can_reuse = not self._model.has_encoder and not options.prompt_logprobs
+        needs_all_logits = options.prompt_logprobs and logprobs_start == 1
+        can_reuse = not self._model.has_encoder and not needs_all_logits
         return CacheQuery(
             reuses=options.cache_prompt and can_reuse,
             scope=scope,

@@ -13,10 +13,13 @@ from paceline.inputs.media import MediaProcessor
 from paceline.loader.load import LoadedModel
 from paceline.media.items import MediaItem
 from paceline.native.arrays import Tokens
+from paceline.native.token_ids import shared_length
 from paceline.options import RequestOptions
 
 Prompt: TypeAlias = str | Sequence[int] | Tokens | Sequence[str | int | Tokens | MediaItem] | Infill
-Messages: TypeAlias = Sequence[Message]
+Messages: TypeAlias = str | Sequence[Message]
+"""A conversation. A string stands for one message of the user."""
+Text: TypeAlias = str | Sequence[int] | Tokens
 
 _QUICK_TOKENIZE_CHARACTERS = 100_000  # Tokenizing this much takes too little time to be avoided.
 
@@ -25,6 +28,16 @@ class ChatPrompt(NamedTuple):
     """A prompt that is a list of messages, to which the chat template has yet to be applied."""
 
     conversation: Messages
+
+
+class ScoredPrompt(NamedTuple):
+    """A prompt followed by a continuation, of which only the continuation gets prompt logprobs."""
+
+    prompt: Text
+    continuation: Text
+
+
+AnyPrompt: TypeAlias = Prompt | ChatPrompt | ScoredPrompt
 
 
 def has_media(parts: Any) -> bool:
@@ -55,6 +68,25 @@ class PromptEncoder:
         if chat.media:
             return self._encode_media(chat.parts(), max_tokens, scope)
         return TokenizedPrompt(chat.tokenize())
+
+    def encode_scored(self, scored: ScoredPrompt) -> TokenizedPrompt:
+        """Tokenize a prompt and its continuation as one text, as in training.
+
+        A token that spans the join belongs to the continuation, and so do the prompt's last spaces,
+        which most tokenizers attach to the next word.
+        """
+        prompt, continuation = scored
+        if isinstance(prompt, str) and isinstance(continuation, str):
+            head = self.encode_text(prompt.rstrip(" "))
+            tokens = self.encode_text(prompt + continuation)
+        elif isinstance(prompt, str) or isinstance(continuation, str):
+            raise PromptError("Give a prompt and its continuations all as text or all as ids.")
+        else:
+            head = self.encode_text(prompt)
+            tokens = np.concatenate([head, self._vocabulary.check(continuation)])
+        if not (start := shared_length(head, tokens)):
+            raise PromptError("The prompt needs a token that is not part of the continuation.")
+        return TokenizedPrompt(tokens, logprobs_start=start)
 
     def encode_text(self, prompt: Any) -> Tokens:
         """Tokenize a string, or check a list of token ids."""

@@ -3,9 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import field_validator
+from pydantic import BeforeValidator, field_validator
 
-from paceline.options.base import Options, SwitchAsWord, option
+from paceline.options.base import Accepts, Options, SwitchAsWord, option
+from paceline.options.python_types import describe_function
+
+_Tool = Annotated[
+    Mapping[str, Any],
+    BeforeValidator(lambda tool: describe_function(tool) if callable(tool) else tool),
+    Accepts("Mapping[str, Any] | Callable[..., Any]"),
+]
 
 
 class ChatOptions(Options):
@@ -22,8 +29,10 @@ class ChatOptions(Options):
     prefill_assistant: bool = option(True, "If the last message is the assistant's, continue it.")
     skip_chat_parsing: bool = option(False, "Leave reasoning and tool calls in the reply's text.")
 
-    tools: tuple[Mapping[str, Any], ...] = option(
-        (), "The model may call these functions, given in OpenAI's format.", flag=False
+    tools: tuple[_Tool, ...] = option(
+        (),
+        "The model may call these tools, given in OpenAI's format or as Python functions.",
+        flag=False,
     )
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] = option(
         "auto",

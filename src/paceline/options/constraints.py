@@ -3,11 +3,20 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from paceline.options.base import Accepts, Options, option
+from paceline.options.python_types import TypeSchema, is_type
 
 _TRIGGER_TYPES = ("token", "word", "pattern", "pattern_full")  # in the order of their numbers
+
+_Schema = Annotated[Mapping[str, Any] | None, Accepts("Mapping[str, Any] | type[Parsed]")]
 
 
 class Trigger(BaseModel, frozen=True, defer_build=True):
@@ -31,14 +40,17 @@ class Trigger(BaseModel, frozen=True, defer_build=True):
 class ConstraintOptions(Options):
     topic = "Structured output"
 
-    json_schema: Mapping[str, Any] | None = option(
-        None, "The reply must be JSON that fits this JSON Schema.", "-j", env=False
+    json_schema: _Schema = option(
+        None,
+        "The reply must be JSON that fits this JSON Schema, or in Python this pydantic model.",
+        "-j",
+        env=False,
     )
     grammar: str = option(
         "", "The reply must fit this grammar, written in GBNF or Lark.", env=False
     )
     regex: str = option("", "The reply must match this regular expression.", env=False)
-    response_format: Mapping[str, Any] | None = option(
+    response_format: _Schema = option(
         None, "Ask for JSON as OpenAI's API does, with a type and optionally a schema.", flag=False
     )
     grammar_lazy: bool = option(
@@ -58,10 +70,17 @@ class ConstraintOptions(Options):
         (), "Treat these special tokens as their text.", flag=False, max_length=256
     )
 
-    @field_validator("response_format")
+    @field_validator("json_schema", mode="wrap")
     @classmethod
-    def _check_response_format(cls, value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-        _schema_of(value)
+    def _parse_json_schema(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        return TypeSchema(value) if is_type(value) else validate(value)
+
+    @field_validator("response_format", mode="wrap")
+    @classmethod
+    def _parse_response_format(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if is_type(value):
+            return {"type": "json_schema", "schema": TypeSchema(value)}
+        _schema_of(value := validate(value))
         return value
 
     @model_validator(mode="after")
@@ -78,6 +97,11 @@ class ConstraintOptions(Options):
     def reply_schema(self) -> Mapping[str, Any] | None:
         """The JSON Schema that the reply must fit, from `json_schema` or `response_format`."""
         return _schema_of(self.response_format) if self.json_schema is None else self.json_schema
+
+    @property
+    def reply_type(self) -> Any:
+        """The Python type that was given as the reply's schema, or None."""
+        return schema.python_type if isinstance(schema := self.reply_schema, TypeSchema) else None
 
     @property
     def is_strict(self) -> bool:

@@ -4,9 +4,11 @@
 """The options as TypedDicts, so that editors and type checkers know what `**options` takes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Generic, Literal, TypeAlias, TypedDict
+
+from paceline.options.python_types import Parsed
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -279,7 +281,7 @@ class LoadKeywords(HubKeywords, total=False):
     """Report these labels with the model."""
 
 
-class _RequestDefaults(TypedDict, total=False):
+class _RequestDefaults(TypedDict, Generic[Parsed], total=False):
     """The request options whose names no load option has."""
     diffusion_steps: int | None
     """Unmask the reply in this many steps."""
@@ -353,8 +355,8 @@ class _RequestDefaults(TypedDict, total=False):
     """If the last message is the assistant's, continue it."""
     skip_chat_parsing: bool | None
     """Leave reasoning and tool calls in the reply's text."""
-    tools: Sequence[Mapping[str, Any]] | None
-    """The model may call these functions, given in OpenAI's format."""
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    """The model may call these tools, given in OpenAI's format or as Python functions."""
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     """Whether the model may, must not or must call a tool. Name a function, in OpenAI's format, to require that one."""
     parallel_tool_calls: bool | None
@@ -375,13 +377,13 @@ class _RequestDefaults(TypedDict, total=False):
     """Append this text to reasoning that the budget cuts short."""
     reasoning_preserve: bool | None
     """Ask the chat template to keep the reasoning of earlier turns."""
-    json_schema: Mapping[str, Any] | None
-    """The reply must be JSON that fits this JSON Schema."""
+    json_schema: Mapping[str, Any] | type[Parsed] | None
+    """The reply must be JSON that fits this JSON Schema, or in Python this pydantic model."""
     grammar: str | None
     """The reply must fit this grammar, written in GBNF or Lark."""
     regex: str | None
     """The reply must match this regular expression."""
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | type[Parsed] | None
     """Ask for JSON as OpenAI's API does, with a type and optionally a schema."""
     grammar_lazy: bool | None
     """Apply the grammar only once the reply contains one of the grammar_triggers."""
@@ -485,7 +487,7 @@ class _RequestDefaults(TypedDict, total=False):
     """End the reply at the first newline after this many milliseconds. 0 is no limit."""
 
 
-class RequestKeywords(_RequestDefaults, total=False):
+class RequestKeywords(_RequestDefaults[Parsed], total=False):
     """Options for one request."""
     lora: Mapping[int, float] | Sequence[tuple[int, float] | Mapping[str, Any]] | None
     """Apply the loaded LoRA adapters at these scales, given by id. Those that are left out are off."""

@@ -19,7 +19,7 @@ from paceline.engine.results import Metrics
 from paceline.errors import CacheError, ClosedError, ModelError
 from paceline.inputs.infill import Infill
 from paceline.inputs.processor import InputProcessor
-from paceline.inputs.prompts import ChatPrompt, Messages, Prompt
+from paceline.inputs.prompts import AnyPrompt, Messages, Prompt
 from paceline.kv_cache.conversation import cache_scope
 from paceline.loader.load import LoadedModel
 from paceline.loader.simulation import Simulation
@@ -221,7 +221,7 @@ class Runtime(ABC):
 
     def submit(
         self,
-        prompt: Prompt | ChatPrompt,
+        prompt: AnyPrompt,
         options: RequestOptions,
         listener: Listener,
         *,

@@ -1,7 +1,7 @@
 """A handle for cancelling a request, even while another thread is still tokenizing it."""
 
 from paceline.engine.request import Listener, Request
-from paceline.inputs.prompts import ChatPrompt, Prompt
+from paceline.inputs.prompts import AnyPrompt
 from paceline.options import RequestOptions
 from paceline.runtime.base import Runtime
 
@@ -17,13 +17,13 @@ class Submission:
         self._request: Request | None = None
         self._is_cancelled = False
 
-    def submit(self, prompt: Prompt | ChatPrompt, options: RequestOptions) -> None:
+    def submit(self, prompt: AnyPrompt, options: RequestOptions) -> None:
         """Submit the request, or raise if the prompt is bad. The listener gets the result."""
         self._request = self._runtime.submit(prompt, options, self._listener, streams=self._streams)
         if self._is_cancelled or self._runtime.cancellations != self._cancellations:
             self.cancel()
 
-    def submit_or_report(self, prompt: Prompt | ChatPrompt, options: RequestOptions) -> None:
+    def submit_or_report(self, prompt: AnyPrompt, options: RequestOptions) -> None:
         """Submit the request, and give the listener any error instead of raising it."""
         try:
             self.submit(prompt, options)

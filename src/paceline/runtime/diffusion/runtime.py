@@ -8,7 +8,7 @@ from functools import partial
 from paceline.engine.request import Listener, Request
 from paceline.errors import ModelError, OptionError
 from paceline.inputs.processor import InputProcessor
-from paceline.inputs.prompts import ChatPrompt, Prompt
+from paceline.inputs.prompts import AnyPrompt
 from paceline.kv_cache.rollback import Rollback
 from paceline.loader.footprint import Footprint, measure
 from paceline.loader.load import LoadedModel, refuse_drafters
@@ -85,7 +85,7 @@ class _DiffusionInputProcessor(InputProcessor):
 
     def request(
         self,
-        prompt: Prompt | ChatPrompt,
+        prompt: AnyPrompt,
         options: RequestOptions,
         listener: Listener,
         *,

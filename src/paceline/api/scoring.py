@@ -1,0 +1,24 @@
+"""What `score` asks of the engine, and how it reads the result."""
+
+import math
+
+from paceline.engine.results import Reply
+from paceline.errors import PacelineError
+from paceline.options.keywords import RequestKeywords
+
+# They override the caller's defaults, since KV shifting would make the scores inexact.
+SCORING_OPTIONS: RequestKeywords = {
+    "max_tokens": 0,
+    "prompt_logprobs": True,
+    "top_logprobs": 0,
+    "n_cache_reuse": 0,
+}
+
+
+def log_likelihood(result: Reply | Exception) -> float:
+    """Sum the logprobs of a scored continuation, or raise the error of its request."""
+    if isinstance(result, Exception):
+        raise result
+    if result.finish_reason == "cancelled":
+        raise PacelineError("The model's requests were cancelled before all scores were known.")
+    return math.fsum(token.logprob for token in result.prompt_logprobs or ())
