@@ -91,8 +91,11 @@ def test_a_function_is_described_by_its_signature_and_docstring():
     assert (function["name"], function["description"]) == ("dim", "Dim a lamp.\n\nIt may be off.")
     assert function["parameters"]["required"] == ["lamp"]
     assert function["parameters"]["properties"]["percent"] == {
-        **{"type": "integer", "minimum": 0, "maximum": 100},
-        **{"default": 50, "description": "How bright"},
+        "type": "integer",
+        "minimum": 0,
+        "maximum": 100,
+        "default": 50,
+        "description": "How bright",
     }
 
 

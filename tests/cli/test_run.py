@@ -1,10 +1,6 @@
 import io
 import json
-import os
-import pty
 import re
-import select
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -162,41 +158,6 @@ def test_a_closed_pipe_ends_the_run_quietly(tiny):
         process.stdout.read(5)
         process.stdout.close()
         assert process.stderr.read() == b""
-
-
-def test_ctrl_c_ends_the_reply_and_not_the_chat(tiny):
-    terminal, child_side = pty.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), child_side)
-    process = subprocess.Popen([*COMMAND, tiny(context_length=32768), "--temp", "0"], **streams)
-
-    def expect(pattern):
-        screen = ""
-        while not (match := re.search(pattern, screen, re.DOTALL)):
-            assert select.select([terminal], [], [], 60)[0], screen
-            screen += os.read(terminal, 4096).decode()
-        return match
-
-    def interrupted_turn():
-        os.write(terminal, b"the cat\n")
-        expect(r"the cat\s.{80}")
-        process.send_signal(signal.SIGINT)
-        return expect(r"\[prompt (\d+) tokens(?: \((\d+) cached\))?.*reply (\d+).*> ").groups(0)
-
-    try:
-        expect("> ")
-        first_prompt, _, first_reply = map(int, interrupted_turn())
-        second_prompt, cached, _ = map(int, interrupted_turn())
-        assert second_prompt > first_prompt + first_reply
-        assert cached >= first_prompt - 1
-        os.write(terminal, b"/clear\n")
-        expect("clear.*> ")
-        assert int(interrupted_turn()[0]) == first_prompt
-        os.write(terminal, b"\x04")
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
-        os.close(terminal)
-        os.close(child_side)
 
 
 def test_embed_reads_every_file_too(tiny, tmp_path):

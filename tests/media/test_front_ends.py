@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from unittest import mock
 
 import PIL.Image
 import pytest
@@ -11,11 +10,11 @@ import soundfile
 from click.testing import CliRunner
 
 from paceline import LLM, Audio, Image, PromptError
-from paceline.cli import run
 from paceline.cli.main import cli
 from support.projectors import clip, picture, write_pair
 from support.scripted import outcome
 from support.serving import serving
+from support.terminal import Terminal
 
 OPTIONS = {"temperature": 0, "max_tokens": 12, "logprobs": True}
 FLAGS = ["--temp", "0", "-n", "12"]
@@ -206,7 +205,15 @@ def test_images_on_the_command_line_and_in_a_chat(folder, expected, tmp_path):
     command = ["run", str(folder), *FLAGS, "--image", str(first)]
     printed = CliRunner().invoke(cli, [*command, "--image", str(second), "-p", "the cat", "--json"])
     assert json.loads(printed.stdout)["text"] == expected.text
-    with mock.patch.object(run, "_read_prompt", return_value=None):
-        printed = CliRunner().invoke(cli, command, f"/image none\n/image '{second}'\nthe cat\n")
-    assert expected.text in printed.stdout
-    assert "Cannot read the image 'none'" in printed.stderr
+    saved = tmp_path / "chat.json"
+    with Terminal(command, tmp_path) as chat:
+        assert "Cannot read the image 'none'" in chat.enter("/image none")
+        assert "Error" in chat.enter(f"/image {__file__}")
+        chat.enter(f"/image '{second}'")
+        chat.enter("the cat")
+        chat.enter(f"/save {saved}")
+        question, answer = json.loads(saved.read_text())["messages"]
+        assert [part["type"] for part in question["content"]] == ["image_url", "image_url", "text"]
+        assert answer["content"] == expected.text
+        chat.enter(f"/load {saved}")
+        assert f"prompt {expected.stats.prompt_tokens} tokens" in chat.enter("/retry")

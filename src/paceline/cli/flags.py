@@ -87,6 +87,14 @@ class FlagSet:
         return SWITCH_WORDS[text.lower()] if text else None
 
 
+def parse_value(name: str, text: str) -> Any:
+    """Read `text` as the value of the request option `name`, in the syntax of its flag."""
+    if name in ("stop", "logit_bias", "dry_sequence_breakers"):
+        texts = [unescape(text)]
+        return _PARSERS[name](texts) if name in _PARSERS else texts
+    return _PARSERS[name](text) if name in _PARSERS else text
+
+
 def is_negated_in_env(variable: str) -> bool:
     """Whether the switch `variable` (LLAMA_ARG_X) is turned off by LLAMA_ARG_NO_X, of any value."""
     return f"{ENV_PREFIX}NO_{variable.removeprefix(ENV_PREFIX)}" in os.environ
