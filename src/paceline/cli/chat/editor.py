@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import Completer, ConditionalCompleter, NestedCompleter
+from prompt_toolkit.completion import Completer, NestedCompleter, WordCompleter, merge_completers
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -54,12 +54,14 @@ class MessageEditor:
         keys.add("enter", filter=~is_searching)(_on_enter)
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
         keys.add("tab", filter=~is_command)(lambda event: event.current_buffer.insert_text("\t"))
+        names = WordCompleter(list(completers), sentence=True)  # A word has no slash.
+        arguments = NestedCompleter(dict(completers))
         self._session: PromptSession[str] = PromptSession(
             "> ",
             multiline=True,
-            prompt_continuation=". ",
+            prompt_continuation=lambda width, line, wraps: "" if wraps else ". ",
             key_bindings=keys,
-            completer=ConditionalCompleter(NestedCompleter(dict(completers)), is_command),
+            completer=merge_completers([names, arguments], deduplicate=True),
             complete_while_typing=False,
             reserve_space_for_menu=4,
             history=_PrivateHistory(history_path()) if keeps_history else InMemoryHistory(),

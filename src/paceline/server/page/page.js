@@ -1,188 +1,207 @@
-// The chat page: streams a reply, tints its accepted draft tokens, and can replay it without drafts.
-// Whatever the model or the user wrote goes into the page as text nodes, never as markup.
+// The chat page: the list of chats, the one that is open, and the one reply that may be running.
 
-const $ = (id) => document.getElementById(id);
-let messages = [];
-let running = null; // the AbortController of the reply that is streaming
+import { addTurn, generate, hasOutput, newChat, newReply, pathTo, showVersion, title } from "./chat.js";
+import * as controls from "./controls.js";
+import { $, button, element, ScrollFollower } from "./dom.js";
+import * as storage from "./storage.js";
+import { isSendKey, TurnView } from "./turn.js";
 
-function addElement(parent, tag, className = "", text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+const SAVE_MILLISECONDS = 1000; // between the saves of a reply that is running
+
+const chats = new Map();
+const otherTabs = new BroadcastChannel("paceline");
+const follower = new ScrollFollower($("log"), $("turns"));
+let chat = newChat();
+let views = new Map(); // by turn
+let running = null; // { chat, turn, reply, controller }
+
+async function save(changed, { tellsOtherTabs = true } = {}) {
+  if (!chats.has(changed.id)) return false; // It was deleted during its reply.
+  const isStored = await controls.store(() => storage.write("chats", changed.id, changed));
+  if (isStored && tellsOtherTabs) otherTabs.postMessage(changed.id);
+  return isStored;
 }
 
-function showError(message) {
-  Object.assign($("error"), { textContent: message, hidden: !message });
-}
-
-async function fetchApi(path, init = {}) {
-  const key = $("key").value;
-  const response = await fetch(path, { ...init, headers: key ? { Authorization: `Bearer ${key}` } : {} });
-  if (response.ok) return response;
-  if (response.status === 401) $("key-label").hidden = false;
-  const { error } = await response.json().catch(() => ({ error: { message: response.statusText } }));
-  throw Object.assign(new Error(error.message), { status: response.status });
-}
-
-async function listModels() {
-  const { data } = await (await fetchApi("v1/models")).json();
-  const usable = data.filter((model) => model.paceline.task === "generation");
-  if (!usable.length) throw new Error("This server has no model to chat with; `paceline pull` gets one.");
-  const loaded = usable.find((model) => model.status.value === "loaded");
-  const options = usable.map((model) => new Option(model.id, model.id, false, model === loaded));
-  $("models").replaceChildren(...options);
-  $("models").hidden = false;
-}
-
-async function describeModel() {
-  try {
-    let props = await (await fetchApi("props")).json();
-    if (props.role === "router") {
-      if ($("models").hidden) await listModels();
-      showError("");
-      $("model").textContent = "";
-      $("legend").replaceChildren();
-      // Looking at a model must not load it, and so unload another.
-      const query = new URLSearchParams({ model: $("models").value, autoload: false });
-      props = await fetchApi(`props?${query}`).then((response) => response.json(), () => null);
-      if (!props) return;
-    }
-    const { exact, inexact_reason, drafters } = props.paceline;
-    const name = props.model_alias.split("/").pop();
-    $("model").textContent = `${name} · ${exact ? "exact" : `not exact: ${inexact_reason}`}`;
-    $("temperature").value ||= props.default_generation_settings.params.temperature;
-    $("legend").replaceChildren();
-    for (const drafter of drafters) addElement($("legend"), "li", "", drafter).dataset.drafter = drafter;
-    showError("");
-  } catch (error) {
-    showError(error.message);
-    if (error.status === 503) setTimeout(describeModel, 1000);
-  }
-}
-
-async function* readEvents(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let buffer = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const lines = (buffer + part.value).split("\n");
-    buffer = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
-  }
-}
-
-class Answer {
-  constructor(parent, title) {
-    const box = addElement(parent, "section", "answer");
-    this.title = title;
-    this.thinking = addElement(box, "div", "thinking");
-    this.text = addElement(box, "div", "text");
-    this.stats = addElement(box, "p", "stats", `${title} · processing the prompt`);
-  }
-
-  get message() {
-    return { role: "assistant", content: this.text.textContent, reasoning_content: this.thinking.textContent };
-  }
-
-  async stream(request, signal) {
-    const body = JSON.stringify({ ...request, stream: true, return_drafters: true, timings_per_token: true });
-    for await (const event of readEvents(await fetchApi("v1/chat/completions", { method: "POST", body, signal }))) {
-      if (event.error) throw new Error(event.error.message);
-      const log = $("log");
-      const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      this.show(event);
-      if (isAtEnd) log.scrollTop = log.scrollHeight;
-    }
-  }
-
-  show({ choices: [{ delta }], drafters, timings }) {
-    const text = delta.content ?? delta.reasoning_content;
-    if (text) {
-      const token = addElement(delta.content ? this.text : this.thinking, "span", "", text);
-      const names = drafters?.[0] ?? [];
-      if (names.length) {
-        token.title = names.join(", ");
-        token.dataset.drafter = names[0];
-      }
-    }
-    if (!timings) return;
-    this.timings = timings;
-    this.stats.textContent = [
-      this.title,
-      `${timings.predicted_per_second.toFixed(1)} tokens/s`,
-      `${(timings.predicted_n / timings.decode_steps || 0).toFixed(2)} tokens a step`,
-    ].join(" · ");
-  }
-
-  compareWith(other) {
-    const isSame = JSON.stringify(this.message) === JSON.stringify(other.message);
-    const ratio = other.timings.predicted_per_second / this.timings.predicted_per_second;
-    this.stats.append(isSame ? " · the same text" : " · a different text");
-    if (Number.isFinite(ratio)) other.stats.append(` · ${ratio.toFixed(2)}× as fast`);
-  }
-}
-
-async function ask(content) {
-  const history = messages;
-  const question = { role: "user", content };
-  const request = {
-    model: $("models").value,
-    messages: [...history, question],
-    // The replay needs the same seed. 31 bits avoid 2 ** 32 - 1, which asks for a random one.
-    seed: crypto.getRandomValues(new Uint32Array(1))[0] >>> 1,
-    temperature: $("temperature").valueAsNumber,
+function showList() {
+  const newestFirst = [...chats.values()].sort((first, second) => second.updated - first.updated);
+  const item = (each) => {
+    const link = button(title(each), "open", () => open(each));
+    const remove = button("×", "delete", () => deleteChat(each));
+    link.ariaCurrent = each === chat;
+    remove.ariaLabel = remove.title = "Delete this chat";
+    return element("li", {}, link, remove);
   };
-  const turn = addElement($("log"), "article");
-  addElement(turn, "p", "question", content);
-  const answers = addElement(turn, "div", "answers");
-  const answer = new Answer(answers, "With speculation");
-  $("log").scrollTop = $("log").scrollHeight;
-  try {
-    await answer.stream(request, running.signal);
-    if (!$("compare").checked) return;
-    // The replay runs afterwards: in one batch, both would have the same forward passes and speed.
-    const replay = new Answer(answers, "Without");
-    await replay.stream({ ...request, "speculative.n_max": 0 }, running.signal);
-    replay.compareWith(answer);
-  } catch (error) {
-    if (error.name !== "AbortError") showError(error.message);
-  } finally {
-    if (answer.timings) {
-      history.push(question, answer.message);
-    } else {
-      turn.remove();
-      $("prompt").value ||= content;
-    }
+  $("chats").replaceChildren(...newestFirst.map(item));
+}
+
+/** Show the open chat's current versions. Turns that are on the page already stay as they are. */
+function showTurns() {
+  const turns = pathTo(chat, chat.last);
+  for (const [turn, view] of views) if (!turns.includes(turn)) view.node.remove();
+  views = new Map(turns.map((turn) => [turn, views.get(turn) ?? new TurnView(chat, turn, actions)]));
+  for (const view of views.values()) if (!view.node.isConnected) $("turns").append(view.node);
+}
+
+function open(chosen) {
+  chat = chosen;
+  controls.remember("chat", chat.id);
+  showTurns();
+  showList();
+  follower.follow();
+  document.body.classList.remove("sidebar-open");
+  $("prompt").focus();
+}
+
+function deleteChat(deleted) {
+  if (running?.chat === deleted) running.controller.abort();
+  chats.delete(deleted.id);
+  controls.store(() => storage.remove("chats", deleted.id)).then(() => otherTabs.postMessage(deleted.id));
+  const undo = () => {
+    chats.set(deleted.id, deleted);
+    save(deleted);
+    open(deleted);
+    $("notice").replaceChildren();
+  };
+  controls.notify(`Deleted “${title(deleted)}”.`, button("Undo", "undo", undo));
+  open(deleted === chat ? newChat() : chat);
+}
+
+function setRunning(value) {
+  running = value;
+  document.body.classList.toggle("running", Boolean(running));
+  $("send").ariaDisabled = Boolean(running);
+  $("stop").hidden = !running;
+}
+
+/** Generate `reply`, which is a turn's own or its replay. The page is drawn once for each frame. */
+async function run(turn, reply) {
+  const owner = chat;
+  setRunning({ chat: owner, turn, reply, controller: new AbortController() });
+  views.get(turn)?.render();
+  showTurns();
+  $("prompt").focus();
+  let frame = 0;
+  const draw = () => {
+    frame = 0;
+    views.get(turn)?.update();
+  };
+  const timer = setInterval(() => save(owner, { tellsOtherTabs: false }), SAVE_MILLISECONDS);
+  await generate(owner, turn, reply, running.controller.signal, () => (frame ||= requestAnimationFrame(draw)));
+  clearInterval(timer);
+  const hadFocus = [document.body, $("stop")].includes(document.activeElement) && getSelection().isCollapsed;
+  setRunning(null);
+  draw();
+  save(owner);
+  if (hadFocus) $("prompt").focus();
+  // The request may have loaded the model, or found that the server is gone or has changed.
+  await controls.refreshModel();
+  if (!reply.model.isLoaded && controls.model.isLoaded && controls.model.id === reply.model.id) {
+    reply.model = controls.model;
+    views.get(turn)?.render();
+    save(owner);
   }
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
+/** Start a reply to the turn that `makeTurn` returns, unless one is running or a setting is invalid. */
+function ask(makeTurn) {
+  const settings = !running && controls.readSettings();
+  if (!settings) return;
+  const turn = makeTurn();
+  turn.reply = newReply(settings, controls.model);
+  chat.updated = Date.now();
+  chats.set(chat.id, chat);
+  controls.remember("chat", chat.id);
+  showList();
+  run(turn, turn.reply);
+  if (turn.index === chat.last) follower.follow();
+  save(chat).then((isStored) => isStored && controls.storeDraft());
 }
 
-$("form").addEventListener("submit", async (event) => {
+const actions = {
+  isRunning: (reply) => running?.reply === reply,
+  regenerate(turn) {
+    ask(() => {
+      const isOnlyAQuestion = !hasOutput(turn.reply) && !chat.turns.some((each) => each.parent === turn.index);
+      return isOnlyAQuestion ? turn : addTurn(chat, turn.parent, turn.text, turn.pictures);
+    });
+  },
+  setEdit(turn, text) {
+    turn.edit = text;
+    save(chat);
+  },
+  sendEdit(turn) {
+    if (!turn.edit.trim() && !turn.pictures.length) return;
+    ask(() => {
+      const edited = addTurn(chat, turn.parent, turn.edit, turn.pictures);
+      turn.edit = null;
+      return edited;
+    });
+  },
+  // A replay never runs beside its reply: in one batch, both would have the same speed.
+  replay(turn) {
+    if (running) return;
+    const { settings, model, status, timings } = turn.reply;
+    const max_tokens = status === "stop" ? settings.max_tokens : timings.predicted_n;
+    turn.replay = newReply({ ...settings, max_tokens, "speculative.n_max": 0 }, model);
+    if (turn.index !== chat.last) follower.hold();
+    run(turn, turn.replay);
+  },
+  showVersion(turn) {
+    showVersion(chat, turn);
+    follower.hold();
+    showTurns();
+    save(chat);
+  },
+};
+
+function send() {
+  const { text, pictures } = controls.readDraft();
+  $("prompt").focus();
+  if (!text && !pictures.length) return;
+  ask(() => {
+    controls.clearDraft();
+    return addTurn(chat, chat.last, text, pictures);
+  });
+}
+
+/** Take over a chat that another tab has changed or deleted, so that a later save keeps that. */
+async function adopt({ data: id }) {
+  const stored = await storage.read("chats", id);
+  if (running?.chat.id === id) {
+    // Both tabs have added to it, so this tab's becomes a chat of its own.
+    running.chat.id = newChat().id;
+    chats.set(running.chat.id, running.chat);
+    controls.remember("chat", chat.id);
+    save(running.chat);
+  }
+  if (stored) chats.set(id, stored);
+  else chats.delete(id);
+  if (id === chat.id) {
+    chat = stored ?? newChat();
+    showTurns();
+  }
+  showList();
+}
+
+await controls.setUpControls();
+controls.refreshModel();
+for (const stored of await storage.readAll("chats").catch(() => [])) chats.set(stored.id, stored);
+open(chats.get(storage.recall("chat")) ?? chat);
+
+$("send").onclick = send;
+$("stop").onclick = () => running?.controller.abort();
+$("new").onclick = () => open(newChat());
+$("menu").onclick = $("backdrop").onclick = () => document.body.classList.toggle("sidebar-open");
+$("prompt").onkeydown = (event) => {
+  if (!isSendKey(event)) return;
   event.preventDefault();
-  const content = $("prompt").value.trim();
-  if (running || !content) return;
-  $("prompt").value = "";
-  $("hint").hidden = true;
-  showError("");
-  setRunning(new AbortController());
-  await ask(content);
-  setRunning(null);
-  if (!$("model").textContent && $("error").hidden) describeModel();
-});
-$("prompt").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("form").requestSubmit();
-});
-$("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  $("log").replaceChildren($("hint"));
-  $("hint").hidden = false;
-});
-$("key").addEventListener("change", describeModel);
-$("models").addEventListener("change", describeModel);
-describeModel();
+  send();
+};
+document.onkeydown = (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  running?.controller.abort();
+  document.body.classList.remove("sidebar-open");
+};
+window.onpagehide = () => running && save(running.chat);
+otherTabs.onmessage = adopt;
+$("send").disabled = false;

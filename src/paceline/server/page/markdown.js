@@ -1,0 +1,197 @@
+// Renders Markdown while it streams, one line at a time.
+//
+// Markdown libraries parse a whole text again for each token, and do not say which part of the
+// source an inline node came from, which the tints need. Here a finished line is never touched
+// again. So emphasis cannot span lines, and a table's rows must begin with "|".
+
+import { copyButton, element } from "./dom.js";
+
+// A longer line is broken at a space, which bounds the work for one token. The value is a judgement.
+const MAX_LINE = 2000;
+const MAX_DEPTH = 16; // of quotes and lists
+
+const QUOTE = /^ {0,3}> ?/;
+const ITEM = /^ *(?:[-*+]|(\d{1,9})[.)]) +/;
+const FENCE = /^( *)(?:(`{3,})([^`]*)|(~{3,})(.*))$/;
+const HEADING = /^ {0,3}(#{1,6}) +/;
+const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
+const ROW = /^ *\|/;
+const CELL = /\|((?:\\.|[^|])*)/g;
+const ALIGNMENT = /^ *(:?)-+(:?) *$/;
+const INLINE = new RegExp(
+  [
+    /\\(?<escaped>[!-/:-@[-`{-~])/,
+    /(?<!`)(?<ticks>`+)(?<code>[^`].*?)(?<!`)\k<ticks>(?!`)/,
+    /!?\[(?<label>[^[\]]+)\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\))+)\)/,
+    /(?<url>https?:\/\/[^\s<>"`*]*[^\s<>"`*.,;:!?')\]])/,
+    /(?<marks>\*{2,3}|~~|(?<![*\d])\*|(?<![\p{L}\d_])_{1,3})(?<inner>[^\s*_~](?:.*?[^\s\\])??)(?<![*_])\k<marks>(?![*_]|(?<=_)[\p{L}\d])/u,
+    /(?<bold>\*\*)(?<mixed>\S.*?\S)\*\*(?!\*)/,
+  ]
+    .map((pattern) => pattern.source)
+    .join("|"),
+  "gdu",
+);
+const EMPHASIS = [["em"], ["strong"], ["strong", "em"]]; // by the number of marks
+
+/** Renders a growing text into `root`. `slice(start, end)` gives the nodes for a part of it. */
+export class MarkdownView {
+  #text = "";
+  #done = 0; // the length of the text that is rendered for good
+  #isLineBroken = false;
+  #open = { containers: [], leaf: null }; // the quotes and list items, and the block in them
+  #added = []; // the nodes of the unfinished line
+
+  constructor(root, slice) {
+    this.root = root;
+    this.slice = slice;
+  }
+
+  update(text) {
+    if (text.length === this.#text.length) return;
+    this.#text = text;
+    for (const node of this.#added) node.remove();
+    for (let end; (end = this.#findLineEnd()); this.#done = end) {
+      this.#open = this.#addLine(this.#done, end);
+      this.#isLineBroken = text[end - 1] !== "\n";
+    }
+    this.#added = [];
+    if (this.#done < text.length) this.#addLine(this.#done, text.length);
+  }
+
+  #findLineEnd() {
+    const ahead = this.#text.slice(this.#done, this.#done + MAX_LINE);
+    if (ahead.includes("\n")) return this.#done + ahead.indexOf("\n") + 1;
+    if (ahead.length < MAX_LINE) return 0;
+    return this.#done + (ahead.lastIndexOf(" ") + 1 || ahead.replace(/[\ud800-\udbff]$/, "").length);
+  }
+
+  #add(parent, tag, properties) {
+    const node = parent.appendChild(element(tag, properties));
+    this.#added.push(node);
+    return node;
+  }
+
+  /** Render one line, and return the blocks that are open after it. */
+  #addLine(start, end) {
+    let { containers, leaf } = this.#open;
+    let at = start;
+    const textEnd = start + this.#text.slice(start, end).replace(/\r?\n$/, "").length;
+    const rest = () => this.#text.slice(at, textEnd);
+    if (this.#isLineBroken && leaf?.fence) return this.#addCode(start, end);
+    if (this.#isLineBroken && leaf?.node.tagName === "P") return this.#addText(containers, leaf, at, end);
+
+    let depth = 0;
+    for (; depth < containers.length; depth++) {
+      const width = prefixWidth(containers[depth], rest(), Boolean(leaf?.fence));
+      if (width === null) break;
+      at += width;
+    }
+    if (depth < containers.length) [containers, leaf] = [containers.slice(0, depth), null];
+    if (leaf?.fence) {
+      const [, , ticks, info, tildes, moreInfo] = FENCE.exec(rest()) ?? [];
+      const closes = (ticks ?? tildes)?.startsWith(leaf.fence) && !(info ?? moreInfo).trim();
+      return closes ? { containers, leaf: null } : this.#addCode(at + Math.min(leaf.indent, indentOf(rest())), end);
+    }
+
+    const parent = () => containers.at(-1)?.node ?? this.root;
+    for (let marker; containers.length < MAX_DEPTH && !RULE.test(rest()); at += marker[0].length) {
+      if (!(marker = QUOTE.exec(rest()) ?? ITEM.exec(rest()))) break;
+      [containers, leaf] = [[...containers, this.#addContainer(parent(), marker)], null];
+    }
+
+    let match;
+    if ((match = FENCE.exec(rest()))) return { containers, leaf: this.#addCodeBlock(parent(), match) };
+    if (ROW.test(rest())) return { containers, leaf: this.#addRow(parent(), leaf, at, rest().trimEnd()) };
+    if (RULE.test(rest())) {
+      this.#add(parent(), "hr");
+    } else if ((match = HEADING.exec(rest()))) {
+      this.#addInline(this.#add(parent(), `h${match[1].length}`), at + match[0].length, textEnd);
+    } else if (rest().trim()) {
+      if (leaf?.node.tagName !== "P") leaf = { node: this.#add(parent(), "p") };
+      return this.#addText(containers, leaf, at, end);
+    }
+    return { containers, leaf: null };
+  }
+
+  #addContainer(parent, [marker, number]) {
+    if (marker.includes(">")) return { node: this.#add(parent, "blockquote") };
+    const [tag, last] = [number ? "OL" : "UL", parent.lastElementChild];
+    const list = last?.tagName === tag ? last : this.#add(parent, tag);
+    return { node: this.#add(list, "li", number && { value: Number(number) }), indent: marker.length };
+  }
+
+  // Each line is a block, so that the browser need not lay out the earlier ones again.
+  #addText(containers, leaf, start, end) {
+    this.#addInline(this.#add(leaf.node, "span", { className: "line" }), start, end);
+    return { containers, leaf };
+  }
+
+  #addCode(start, end) {
+    this.#add(this.#open.leaf.node, "span", { className: "line" }).append(...this.slice(start, end));
+    return this.#open;
+  }
+
+  #addCodeBlock(parent, [, indent, ticks, info, tildes, moreInfo]) {
+    const node = element("code");
+    const copy = copyButton(() => node.textContent.replace(/\n$/, ""));
+    const caption = element("figcaption", {}, (info ?? moreInfo).trim(), copy);
+    this.#add(parent, "figure").append(caption, element("pre", {}, node));
+    return { node, fence: ticks ?? tildes, indent: indent.length };
+  }
+
+  #addRow(parent, table, start, line) {
+    const cells = [...line.replace(/(?<!\\)\|$/, "").matchAll(CELL)];
+    const isHeader = table?.node.tagName !== "TABLE";
+    if (isHeader) table = { node: this.#add(parent, "table") };
+    const alignments = cells.map((cell) => ALIGNMENT.exec(cell[1]));
+    if (!isHeader && !table.sides && alignments.every(Boolean)) {
+      return { ...table, sides: alignments.map(([, left, right]) => right && (left ? "center" : "right")) };
+    }
+    const row = this.#add(table.node, "tr");
+    for (const [column, cell] of cells.entries()) {
+      const node = row.appendChild(element(isHeader ? "th" : "td"));
+      node.style.textAlign = table.sides?.[column] ?? "";
+      this.#addInline(node, start + cell.index + 1, start + cell.index + cell[0].length);
+    }
+    return table;
+  }
+
+  #addInline(parent, start, end) {
+    const wrap = (outer, tag, properties) => outer.appendChild(element(tag, properties));
+    let at = start;
+    for (const match of this.#text.slice(start, end).matchAll(INLINE)) {
+      const { escaped, code, target, url, marks } = match.groups;
+      const range = (name) => match.indices.groups[name].map((index) => start + index);
+      parent.append(...this.slice(at, start + match.index));
+      at = start + match.index + match[0].length;
+      if (escaped) {
+        parent.append(...this.slice(...range("escaped")));
+      } else if (code) {
+        wrap(parent, "code").append(...this.slice(...range("code")));
+      } else if (target || url) {
+        // An image is a link too, so that nothing is loaded.
+        const link = { href: target ?? url, title: target ?? "", target: "_blank", rel: "noreferrer" };
+        if (target) this.#addInline(wrap(parent, "a", link), ...range("label"));
+        else wrap(parent, "a", link).append(...this.slice(...range("url")));
+      } else if (marks) {
+        const tags = marks === "~~" ? ["s"] : EMPHASIS[marks.length - 1];
+        this.#addInline(tags.reduce((outer, tag) => wrap(outer, tag), parent), ...range("inner"));
+      } else {
+        this.#addInline(wrap(parent, "strong"), ...range("mixed"));
+      }
+    }
+    parent.append(...this.slice(at, end));
+  }
+}
+
+function indentOf(line) {
+  return /^ */.exec(line)[0].length;
+}
+
+/** How much of `line` continues a quote or a list item, or null if the line ends it. */
+function prefixWidth({ indent }, line, isInCode) {
+  if (!indent) return QUOTE.exec(line)?.[0].length ?? null;
+  // Models indent the contents of an item by two spaces or more, and its code by any number.
+  const continues = isInCode || !line.trim() || indentOf(line) >= Math.max(2, indent - 2);
+  return continues ? Math.min(indent, indentOf(line)) : null;
+}
