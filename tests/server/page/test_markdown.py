@@ -26,6 +26,7 @@ CASES = [
     "1. Run\n   ```sh\n   ls *.py\n\n     indented\n   ```\n2. Done",
     "````md\n```\n# inside\n```\n````\n~~~\n**x**\n~~~",
     "| a | b |\n|---|--:|\n| `x` | 1 \\| 2 |\n| **y** | |\n\nafter",
+    "text\n\n" * 70 + "1. item\n" * 70 + "\n```\n" + "code\n" * 70 + "```",
     "a\r\n\r\n```\r\nb\r\n```\r\n- c\r\n",
 ]
 
@@ -72,7 +73,7 @@ def test_any_text_keeps_its_words_and_renders_the_same_in_pieces(page, served):
     ]
     generator = random.Random(0)
     texts = ["".join(generator.choices(marks, k=40)) for _ in range(300)]
-    texts += ["q" * 4100, "> " * 500 + "q", "*q " * 700, "```\n" + "q " * 1100]
+    texts += ["|q|\n" * 210, "q" * 4100, "> " * 500 + "q", "*q " * 700, "```\n" + "q " * 1100]
     page.open(served)
     for text, (whole, streamed) in zip(texts, page.run(RENDER, texts), strict=True):
         assert streamed == whole, text

@@ -6,8 +6,10 @@
 
 import { copyButton, element } from "./dom.js";
 
-// A longer line is broken at a space, which bounds the work for one token. The value is a judgement.
-const MAX_LINE = 2000;
+// These bound the browser's work for one token. The values are judgement.
+const MAX_LINE = 2000; // characters, after which a line is broken at a space
+const MAX_ROWS = 100; // after which a table goes on in another
+const GROUP_SIZE = 32; // Further children go into groups, which the browser skips while off screen.
 const MAX_DEPTH = 16; // of quotes and lists
 
 const QUOTE = /^ {0,3}> ?/;
@@ -66,9 +68,16 @@ export class MarkdownView {
   }
 
   #add(parent, tag, properties) {
-    const node = parent.appendChild(element(tag, properties));
-    this.#added.push(node);
-    return node;
+    const append = (outer, node) => {
+      this.#added.push(node);
+      return outer.appendChild(node);
+    };
+    if (parent.childElementCount >= GROUP_SIZE && tag !== "tr") {
+      const last = parent.lastElementChild;
+      const hasRoom = last.className === "group" && last.childElementCount < GROUP_SIZE;
+      parent = hasRoom ? last : append(parent, element("span", { className: "group" }));
+    }
+    return append(parent, element(tag, properties));
   }
 
   /** Render one line, and return the blocks that are open after it. */
@@ -115,7 +124,9 @@ export class MarkdownView {
 
   #addContainer(parent, [marker, number]) {
     if (marker.includes(">")) return { node: this.#add(parent, "blockquote") };
-    const [tag, last] = [number ? "OL" : "UL", parent.lastElementChild];
+    const tag = number ? "OL" : "UL";
+    let last = parent.lastElementChild;
+    if (last?.className === "group") last = last.lastElementChild;
     const list = last?.tagName === tag ? last : this.#add(parent, tag);
     return { node: this.#add(list, "li", number && { value: Number(number) }), indent: marker.length };
   }
@@ -143,6 +154,7 @@ export class MarkdownView {
     const cells = [...line.replace(/(?<!\\)\|$/, "").matchAll(CELL)];
     const isHeader = table?.node.tagName !== "TABLE";
     if (isHeader) table = { node: this.#add(parent, "table") };
+    if (table.node.childElementCount >= MAX_ROWS) table = { ...table, node: this.#add(parent, "table") };
     const alignments = cells.map((cell) => ALIGNMENT.exec(cell[1]));
     if (!isHeader && !table.sides && alignments.every(Boolean)) {
       return { ...table, sides: alignments.map(([, left, right]) => right && (left ? "center" : "right")) };

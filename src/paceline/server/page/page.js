@@ -6,7 +6,10 @@ import { $, button, element, ScrollFollower } from "./dom.js";
 import * as storage from "./storage.js";
 import { isSendKey, TurnView } from "./turn.js";
 
-const SAVE_MILLISECONDS = 1000; // between the saves of a reply that is running
+// The time between the redraws, and the saves, of a running reply. The browser often shares its cores
+// with the model, so it does not draw every frame. The values are judgement.
+const DRAW_MILLISECONDS = 60;
+const SAVE_MILLISECONDS = 1000;
 
 const chats = new Map();
 const otherTabs = new BroadcastChannel("paceline");
@@ -73,21 +76,22 @@ function setRunning(value) {
   $("stop").hidden = !running;
 }
 
-/** Generate `reply`, which is a turn's own or its replay. The page is drawn once for each frame. */
+/** Generate `reply`, which is a turn's own or its replay. */
 async function run(turn, reply) {
   const owner = chat;
   setRunning({ chat: owner, turn, reply, controller: new AbortController() });
   views.get(turn)?.render();
   showTurns();
   $("prompt").focus();
-  let frame = 0;
+  let drawTimer = 0;
   const draw = () => {
-    frame = 0;
+    drawTimer = 0;
     views.get(turn)?.update();
   };
-  const timer = setInterval(() => save(owner, { tellsOtherTabs: false }), SAVE_MILLISECONDS);
-  await generate(owner, turn, reply, running.controller.signal, () => (frame ||= requestAnimationFrame(draw)));
-  clearInterval(timer);
+  const saveTimer = setInterval(() => save(owner, { tellsOtherTabs: false }), SAVE_MILLISECONDS);
+  const onChange = () => (drawTimer ||= setTimeout(draw, DRAW_MILLISECONDS));
+  await generate(owner, turn, reply, running.controller.signal, onChange);
+  clearInterval(saveTimer);
   const hadFocus = [document.body, $("stop")].includes(document.activeElement) && getSelection().isCollapsed;
   setRunning(null);
   draw();
@@ -201,6 +205,7 @@ document.onkeydown = (event) => {
   if (event.key !== "Escape" || event.isComposing) return;
   running?.controller.abort();
   document.body.classList.remove("sidebar-open");
+  $("explanation").parentElement.open = false;
 };
 window.onpagehide = () => running && save(running.chat);
 otherTabs.onmessage = adopt;

@@ -27,6 +27,7 @@ export class ReplyView {
     const { reply } = this;
     this.thinking.update(reply.thinking.text);
     this.answer.update(reply.answer.text);
+    this.node.classList.toggle("streaming", isRunning);
     const isThinking = isRunning && !reply.answer.text;
     this.fold.hidden = !reply.thinking.text.trim();
     this.summary.textContent = isThinking ? "Thinking…" : "Thinking";
