@@ -32,7 +32,7 @@ CASES = [
 
 
 def outline(html):
-    """The words and the tags that carry meaning, without those in which two renderers may differ."""
+    """The words and the meaningful tags, without those in which two renderers may differ."""
     html = re.sub(r"<figcaption>.*?</figcaption>|</?(span|figure|thead|tbody|p)\b[^>]*>", " ", html)
     html = re.sub(r"<(\w+)[^>]*>", r"<\1>", html).replace("&quot;", '"')
     html = re.sub(r"<em><strong>(\w+)</strong></em>", r"<strong><em>\1</em></strong>", html)

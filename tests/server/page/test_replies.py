@@ -110,9 +110,7 @@ def test_code_is_copied_as_the_model_wrote_it(page, qwen, say):
 
 
 @pytest.mark.parametrize("unit", ["la ", "- **an** item\n", "```\n" + "x = 1\n" * 900])
-def test_a_token_of_a_long_reply_changes_no_more_of_the_page_than_an_early_one(
-    page, qwen, say, unit
-):
+def test_a_late_token_redraws_no_more_than_an_early_one(page, qwen, say, unit):
     say("</think>" + unit * (7000 // len(unit) + 1) * 3)
     page.open(qwen)
     page.fill("#length", "5000")
