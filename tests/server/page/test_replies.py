@@ -127,7 +127,10 @@ def test_a_late_token_redraws_no_more_than_an_early_one(page, qwen, say, unit):
             counts[counts.length - 1] += end - start;
             return [text.slice(start, end)];
         });
-        for (let end = 3; end < text.length; end += 3) counts.push(0), view.update(text.slice(0, end));
+        for (let end = 3; end < text.length; end += 3) {
+            counts.push(0);
+            view.update(text.slice(0, end));
+        }
         return counts;
     """
     counts = page.run(script)
