@@ -58,3 +58,21 @@ def test_asyncio_yields_the_same_replies(llm, tiny):
     assert isinstance(results[1], PromptError)
     assert results[0].token_ids == llm.chat("the").token_ids
     assert results[2].token_ids == llm.chat("cat").token_ids
+
+
+def test_an_asynchronous_source_may_wait_for_the_replies(tiny):
+    async def take_turns():
+        queue, indexes = asyncio.Queue(), []
+
+        async def prompts():
+            yield "the"
+            while prompt := await queue.get():
+                yield prompt
+
+        async with AsyncLLM(tiny(), **OPTIONS) as model, asyncio.timeout(30):
+            async for index, _ in model.generate_as_completed(prompts()):
+                indexes.append(index)
+                queue.put_nowait("cat" if index < 2 else None)
+        return indexes
+
+    assert asyncio.run(take_turns()) == [0, 1, 2]

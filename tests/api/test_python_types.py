@@ -1,8 +1,10 @@
 """Pydantic models as schemas, and functions as tools."""
 
 import functools
+import json
 import pickle
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import numpy as np
@@ -51,6 +53,7 @@ def test_a_pydantic_model_constrains_the_reply_and_parses_it(llm, keyword):
     reply = llm.chat("Describe a cat.", **{keyword: Pet})
     assert isinstance(reply.parsed, Pet)
     assert reply.text == llm.chat("Describe a cat.", json_schema=Pet.model_json_schema()).text
+    assert json.loads(json.dumps(asdict(reply)))["text"] == reply.text
     assert pickle.loads(pickle.dumps(reply)).parsed == reply.parsed
 
 
@@ -60,6 +63,8 @@ def test_other_types_plain_schemas_streams_and_defaults_parse_too(llm, smol):
         list(map(type, llm.stream_chat("Lamps?", json_schema=lamps).result().parsed)) == [Lamp] * 2
     )
     assert llm.generate("A:", json_schema={"const": {"a": [1]}}).parsed == {"a": [1]}
+    price = Annotated[Decimal, Field(ge=1, le=9, multiple_of=1)]
+    assert 1 <= llm.generate('Food: "', json_schema=price).parsed <= 9
     with LLM(smol("Q8_0"), ctx_size=256, json_schema=Lamp) as typed:
         assert isinstance(typed.chat("A lamp?").parsed, Lamp)
         assert typed.chat("A lamp?", json_schema={"const": 1}).parsed == 1
@@ -101,18 +106,18 @@ def test_a_function_is_described_by_its_signature_and_docstring():
 
 def test_a_method_is_a_tool_without_self_and_mixes_with_described_tools():
     class House:
-        def count(self, room: "str") -> np.ndarray: ...
+        def count(self, room: "Annotated[str, 0]") -> "Missing": ...  # noqa: F821
 
     described = {"type": "function", "function": {"name": "other"}}
     first, second = RequestOptions.parse({"tools": [House().count, described]}).tools
     assert first["function"]["parameters"]["properties"] == {"room": {"type": "string"}}
     assert second == described
+    options = RequestOptions.parse({"tools": [dim, functools.cache(dim)]})
+    assert options.tools[0] == options.tools[1]
 
 
 def test_the_models_call_fits_the_function(llm):
-    reply = llm.chat(
-        "Dim the lamp.", tools=[dim], tool_choice="required", parallel_tool_calls=False
-    )
+    reply = llm.chat("Dim the lamp.", tools=[dim], tool_choice=dim)
     (call,) = reply.tool_calls
     lamp, percent = TypeAdapter(dim).validate_json(call.arguments)
     assert (call.name, type(lamp), reply.unenforced) == ("dim", Lamp, ())

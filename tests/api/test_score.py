@@ -48,7 +48,7 @@ def test_a_real_model_prefers_the_right_answer_wherever_the_space_is(llm):
     assert rome < paris < nothing == 0
     assert paris == from_whole_prompt(llm, prompt + " Paris", 1)
     assert llm.score(prompt + " ", ["Paris", "Rome"]) == scores[:2]
-    assert llm.score(prompt + " Par", ["is"]) == [paris]
+    assert llm.score(prompt + " Par", ["is"], n_predict=3) == [paris]
 
 
 def test_bad_input_is_refused(llm):

@@ -59,6 +59,12 @@ def test_several_lines_are_one_message(chat, tmp_path, keys):
     assert questions(chat, tmp_path) == ["  one\n\n\ttwo"]
 
 
+def test_a_long_unmarked_paste_is_one_message(chat, tmp_path):
+    lines = ["the " * 3 + "cat"] * 100  # A line ends where the first read of 1,024 bytes does.
+    chat.enter("\r".join(lines))
+    assert questions(chat, tmp_path) == ["\n".join(lines)]
+
+
 def test_a_backslash_continues_the_line(chat, tmp_path):
     chat.type("first\\\r")
     chat.wait_until(lambda: chat.text.endswith("> first\n."))
@@ -86,6 +92,7 @@ def test_set_changes_later_replies_and_a_bad_value_changes_nothing(chat):
     assert "max_tokens 7" in chat.enter("/set parameter n-predict 7")
     assert "Invalid max_tokens 'many'" in chat.enter("/set max_tokens many")
     assert "did you mean 'temperature'" in chat.enter("/set temperatur 1")
+    assert "restart with --ctx-size" in chat.enter("/set ctx_size 9")
     assert "Invalid spec_type" in chat.enter("/set spec_type guess")
     assert "reply 7 at" in chat.enter("the cat")
     chat.enter("/set max_tokens")
@@ -197,3 +204,18 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(tiny, tmp_path):
         question, answer = messages(chat, tmp_path)
         assert question["content"] == "the cat"
         assert len(answer["content"]) > 50
+
+
+def test_a_paste_during_a_reply_waits_whole_and_outlives_ctrl_c(tiny, tmp_path):
+    pasted = "Q" * 6000 + "\nZ"
+    with Terminal(["run", tiny(context_length=32768), "--temp", 0], tmp_path) as chat:
+        before = len(chat.text)
+        chat.type("the cat\r")
+        chat.wait_until(lambda: len(chat.text) > before + 100)
+        chat.type(f"\x1b[200~{pasted}\x1b[201~\x03")
+        chat.wait_for_prompt()
+        assert b"QQ" not in chat.received.partition(b"[prompt")[0]
+        chat.wait_until(lambda: chat.text.endswith("Z"))
+        chat.type("\r")
+        chat.wait_until(lambda: (tmp_path / "paceline/history").read_text().endswith("+Z\n"))
+    assert (tmp_path / "paceline/history").read_text().endswith(f"\n+{'Q' * 6000}\n+Z\n")

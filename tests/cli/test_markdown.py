@@ -61,6 +61,18 @@ def test_no_text_is_dropped_and_none_controls_the_terminal(tmp_path):
     assert terminal.text.count("x") == len(cell)
 
 
+def test_numbers_arithmetic_paths_and_odd_tables_are_shown_as_written(tmp_path):
+    blocks = [
+        "42.",
+        "2*3*4 + a*b + c*d + x**2 + y**2",
+        "5. five\n7. seven\n1984. A year",
+        r"__init__ in C:\Users\_me\*.txt",
+        "| a | b |\n|---|---|\n| x | y | z |",
+        "|" + "w|" * 24 + "\n|" + "-|" * 24,
+    ]
+    assert printed(tmp_path, "\n\n".join(blocks)).text.split("\n\n") == blocks
+
+
 @pytest.mark.parametrize(("flags", "is_rendered"), [([], True), (["--raw"], False)])
 def test_a_real_reply_is_rendered_only_with_the_chat_template(smol, tmp_path, flags, is_rendered):
     prompt = "Write a Python function that adds two numbers.\n" + ("" if is_rendered else "\n```")

@@ -14,7 +14,7 @@ import time
 
 import pyte
 
-_PROMPT_IS_OPEN = b"\x1b[?2004h"  # prompt_toolkit turns bracketed paste on
+_PROMPT_IS_OPEN = b"\x1b[6n"  # prompt_toolkit asks where the cursor is
 
 
 class Terminal:
@@ -82,7 +82,7 @@ class Terminal:
         start = len(self.received)
         self.type(keys + "\r")
         self.wait_for_prompt()
-        printed = self.received[start:].rpartition(b"\x1b[?2004l")[2].decode()
+        printed = self.received[start:].partition(b"\x1b[?2004l")[2].decode()
         return " ".join(re.sub(r"\x1b\[[\d;?]*\w", "", printed).split())
 
     def _read(self):

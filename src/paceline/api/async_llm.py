@@ -2,13 +2,21 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Sequence,
+)
+from contextlib import aclosing
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Progress, PromptBatch, open_batch
-from paceline.api.scoring import SCORING_OPTIONS, log_likelihood
+from paceline.api.scoring import log_likelihood, scoring_options
 from paceline.api.streams import AsyncStream
 from paceline.concurrency import on_event_loop, run_cancellable
 from paceline.engine.request import Event
@@ -223,7 +231,7 @@ class AsyncLLM(BaseLLM):
         """Compute the log-likelihood of each continuation of a prompt, which they all share."""
         scored = partial(ScoredPrompt, prompt)
         results = await self._run_batch(
-            continuations, True, False, options | SCORING_OPTIONS, scored
+            continuations, True, False, scoring_options(options), scored
         )
         return [log_likelihood(result) for result in results]
 
@@ -353,7 +361,7 @@ class AsyncLLM(BaseLLM):
         keywords: RequestKeywords,
         to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
     ) -> list[Any]:
-        finished: asyncio.Queue[int] = asyncio.Queue()
+        finished: asyncio.Queue[int | None] = asyncio.Queue()
         options = await asyncio.to_thread(self._runtime.options, keywords)
         notify = on_event_loop(finished.put_nowait)
         with open_batch(self._runtime, items, options, notify, progress) as batch:
@@ -369,13 +377,14 @@ class AsyncLLM(BaseLLM):
         keywords: RequestKeywords,
         to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
     ) -> AsyncIterator[tuple[int, Any]]:
-        finished: asyncio.Queue[int] = asyncio.Queue()
+        finished: asyncio.Queue[int | None] = asyncio.Queue()
         options = await asyncio.to_thread(self._runtime.options, keywords)
         notify = on_event_loop(finished.put_nowait)
         with open_batch(self._runtime, items, options, notify, progress) as batch:
-            async for index in _feed(batch, items, to_prompt, finished):
-                if (result := batch.take(index, return_errors)) is not None:
-                    yield index, result
+            async with aclosing(_feed(batch, items, to_prompt, finished)) as indexes:
+                async for index in indexes:
+                    if (result := batch.take(index, return_errors)) is not None:
+                        yield index, result
             batch.results(return_errors)  # raises for the prompts that failed or were never read
 
 
@@ -383,16 +392,32 @@ async def _feed(
     batch: PromptBatch,
     items: Iterable[Any] | AsyncIterable[Any],
     to_prompt: Callable[[Any], AnyPrompt],
-    finished: asyncio.Queue[int],
-) -> AsyncIterator[int]:
-    """Submit items as the batch has room, and yield each one's index when it has finished."""
-    with batch.catch_source_errors():
-        async for item in _iterate(items):
-            await run_cancellable(batch.add(to_prompt(item)))
-            while batch.is_full or not finished.empty():
-                yield batch.mark_finished(await finished.get())
-    while batch.in_flight:
-        yield batch.mark_finished(await finished.get())
+    finished: asyncio.Queue[int | None],
+) -> AsyncGenerator[int, None]:
+    """Submit items as the batch has room, and yield each one's index when it has finished.
+
+    A task of its own reads the items, since their source may be waiting for a reply.
+    """
+    has_room = asyncio.Event()
+
+    async def submit_all() -> None:
+        with batch.catch_source_errors():
+            async for item in _iterate(items):
+                await run_cancellable(batch.add(to_prompt(item)))
+                while batch.is_full:
+                    has_room.clear()
+                    await has_room.wait()
+
+    submitting = asyncio.create_task(submit_all())
+    submitting.add_done_callback(lambda _: finished.put_nowait(None))
+    try:
+        while batch.in_flight or not submitting.done():
+            if (index := await finished.get()) is not None:
+                has_room.set()
+                yield batch.mark_finished(index)
+        submitting.result()
+    finally:
+        submitting.cancel()
 
 
 def _copy_if_list(prompt: Any) -> Any:

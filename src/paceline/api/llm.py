@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, Unpack, overload
 
 from paceline.api.base import BaseLLM
 from paceline.api.batch import Progress, PromptBatch, open_batch
-from paceline.api.scoring import SCORING_OPTIONS, log_likelihood
+from paceline.api.scoring import log_likelihood, scoring_options
 from paceline.api.streams import Stream
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
@@ -200,7 +200,7 @@ class LLM(BaseLLM):
     ) -> list[float]:
         """Compute the log-likelihood of each continuation of a prompt, which they all share."""
         scored = partial(ScoredPrompt, prompt)
-        results = self._run_batch(continuations, True, False, options | SCORING_OPTIONS, scored)
+        results = self._run_batch(continuations, True, False, scoring_options(options), scored)
         return [log_likelihood(result) for result in results]
 
     def embed(

@@ -1,18 +1,23 @@
 """What `score` asks of the engine, and how it reads the result."""
 
 import math
+from typing import cast
 
 from paceline.engine.results import Reply
 from paceline.errors import PacelineError
+from paceline.options import RequestOptions
 from paceline.options.keywords import RequestKeywords
 
-# They override the caller's defaults, since KV shifting would make the scores inexact.
-SCORING_OPTIONS: RequestKeywords = {
-    "max_tokens": 0,
-    "prompt_logprobs": True,
-    "top_logprobs": 0,
-    "n_cache_reuse": 0,
-}
+
+def scoring_options(keywords: RequestKeywords) -> RequestKeywords:
+    """Add the options that make a request only score its prompt, exactly, to the caller's own."""
+    fixed = {"max_tokens": 0, "prompt_logprobs": True, "top_logprobs": 0, "n_cache_reuse": 0}
+    own = {
+        key: value
+        for key, value in keywords.items()
+        if RequestOptions.keywords().get(key) not in fixed
+    }
+    return cast(RequestKeywords, own | fixed)
 
 
 def log_likelihood(result: Reply | Exception) -> float:

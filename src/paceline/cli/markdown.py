@@ -2,57 +2,16 @@
 
 import itertools
 import re
-from typing import ClassVar
 
-from markdown_it import MarkdownIt
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console
 from rich.live import Live
-from rich.markdown import CodeBlock, Markdown, MarkdownElement, TableElement
 from rich.segment import Segment, SegmentLines
-from rich.syntax import Syntax
-from rich.table import Table
 
-_REFRESHES_PER_SECOND = 10
+from paceline.cli.markdown_blocks import ReplyMarkdown, create_parser
+
+_REFRESHES_PER_SECOND = 8  # Each takes up to 6 ms from the cores that the model runs on.
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
-# Rich would drop HTML, such as the end of `List<String>`, and the URLs of images and references.
-_PARSER = MarkdownIt(options_update={"html": False})
-_PARSER.enable(["strikethrough", "table"]).disable(["image", "reference"])
-_BLOCK_PARSER = MarkdownIt(options_update={"html": False})
-_BLOCK_PARSER.enable("table").disable(["inline", "reference"])
-
-
-class _UnpaddedCodeBlock(CodeBlock):
-    """A code block in the terminal's own colours, without a margin that would be copied with it."""
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
-
-
-class _FoldedTable(TableElement):
-    """A table that breaks a long word over lines, where Rich would cut it short."""
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for table in super().__rich_console__(console, options):
-            for column in table.columns if isinstance(table, Table) else ():
-                column.overflow = "fold"
-            yield table
-
-
-class _ReplyMarkdown(Markdown):
-    """Markdown that keeps all of a reply's text, and its line breaks."""
-
-    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
-        "fence": _UnpaddedCodeBlock,
-        "code_block": _UnpaddedCodeBlock,
-        "table_open": _FoldedTable,
-    }
-
-    def __init__(self, text: str, style: str) -> None:
-        super().__init__("", style=style, hyperlinks=False)
-        self.parsed = _PARSER.parse(text)
-        for token in (child for block in self.parsed for child in block.children or ()):
-            if token.type == "softbreak":
-                token.type = "hardbreak"
+_BLOCK_PARSER = create_parser().disable("inline")
 
 
 class MarkdownPrinter:
@@ -105,7 +64,9 @@ class MarkdownPrinter:
         return SegmentLines(self._render(text)[-max(1, height - 2) :], new_lines=True)
 
     def _render(self, text: str) -> list[list[Segment]]:
-        lines = self._console.render_lines(_ReplyMarkdown(text, self._style), pad=False)
+        lines = self._console.render_lines(
+            ReplyMarkdown(text, self._style, self._console.width), pad=False
+        )
         # Rich begins some blocks with an empty line.
         return list(itertools.dropwhile(_is_blank, lines))
 

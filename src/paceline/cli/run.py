@@ -94,7 +94,7 @@ def run(
         if text is None:
             from paceline.cli.chat.repl import Repl  # only a chat needs prompt_toolkit
 
-            Repl(llm, defaults, system_prompt or "", media).run(keeps_history=history)
+            Repl(llm, defaults, system_prompt or "", media, keeps_history=history).run()
             return
         if raw:
             stream = llm.stream([*media, text] if media else text)

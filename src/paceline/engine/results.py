@@ -1,7 +1,7 @@
 """The public result types: replies, streamed chunks, and their statistics."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeAlias
 
@@ -188,8 +188,11 @@ class Reply(Generic[Parsed]):
     seed: int
     """The seed that was used. Pass it as `seed` to get this reply again."""
     stats: Stats
-    schema_type: type[Parsed] | None = field(default=None, repr=False)
-    """The Python type that the request gave as its schema, if it gave one."""
+    schema_type: InitVar[type[Parsed] | None] = None
+
+    def __post_init__(self, schema_type: type[Parsed] | None) -> None:
+        # The schema's type is no field, so that `asdict` of a reply can be written as JSON.
+        vars(self)["schema_type"] = schema_type
 
     @cached_property
     def parsed(self) -> Parsed:
@@ -202,7 +205,7 @@ class Reply(Generic[Parsed]):
         if self.finish_reason != "stop":
             # A number that is cut short would still be valid JSON.
             raise ParseError(f"The reply is incomplete: its finish_reason is {self.finish_reason}.")
-        wanted: Any = self.schema_type or Any
+        wanted: Any = vars(self)["schema_type"] or Any
         try:
             return TypeAdapter[Parsed](wanted).validate_json(self.text)
         except ValidationError as error:

@@ -34,10 +34,10 @@ class ChatOptions(Options):
         "The model may call these tools, given in OpenAI's format or as Python functions.",
         flag=False,
     )
-    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] = option(
+    tool_choice: Literal["auto", "none", "required"] | _Tool = option(
         "auto",
-        "Whether the model may, must not or must call a tool. Name a function, in OpenAI's "
-        "format, to require that one.",
+        "Whether the model may, must not or must call a tool. To require a certain one, name it "
+        "in OpenAI's format, or give its Python function.",
         flag=False,
     )
     parallel_tool_calls: bool | None = option(

@@ -357,8 +357,8 @@ class _RequestDefaults(TypedDict, Generic[Parsed], total=False):
     """Leave reasoning and tool calls in the reply's text."""
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     """The model may call these tools, given in OpenAI's format or as Python functions."""
-    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
-    """Whether the model may, must not or must call a tool. Name a function, in OpenAI's format, to require that one."""
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | Callable[..., Any] | None
+    """Whether the model may, must not or must call a tool. To require a certain one, name it in OpenAI's format, or give its Python function."""
     parallel_tool_calls: bool | None
     """Allow several tool calls in one reply. If unset, they are allowed where the chat template supports them."""
     reasoning: Literal["on", "off", "auto"] | bool | None

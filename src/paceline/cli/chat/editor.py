@@ -3,17 +3,25 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+import select
+import termios
+import threading
+import tty
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import Completer, NestedCompleter, WordCompleter, merge_completers
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.input.typeahead import store_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02  # the longest that the next prompt waits for the thread that reads ahead
 
 COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)
 """A command and its argument. A text that begins with a path, such as /etc/hosts, is no command."""
@@ -77,6 +85,35 @@ class MessageEditor:
         except EOFError:
             return None
 
+    @contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """Keep what is typed or pasted during the block, such as a reply, for the next `read`.
+
+        The terminal would echo it into the reply, cut long lines, and discard it at Ctrl-C.
+        """
+        keyboard, output = self._session.input, self._session.output
+        has_ended = threading.Event()
+
+        def read_keys() -> None:
+            while not has_ended.is_set() and not keyboard.closed:
+                if select.select([keyboard.fileno()], [], [], _POLL_SECONDS)[0]:
+                    store_typeahead(keyboard, keyboard.read_keys())
+
+        with keyboard.raw_mode():
+            modes = termios.tcgetattr(keyboard.fileno())
+            modes[tty.LFLAG] |= termios.ISIG | termios.NOFLSH  # Ctrl-C is still a signal.
+            termios.tcsetattr(keyboard.fileno(), termios.TCSANOW, modes)
+            output.enable_bracketed_paste()
+            output.flush()
+            (reader := threading.Thread(target=read_keys, daemon=True)).start()
+            try:
+                yield
+            finally:
+                has_ended.set()
+                reader.join()
+                output.disable_bracketed_paste()
+                output.flush()
+
 
 def _on_enter(event: KeyPressEvent) -> None:
     """Send the text, unless the line ends with a backslash or is in the middle of a paste."""
@@ -93,7 +130,8 @@ def _on_enter(event: KeyPressEvent) -> None:
 def _is_text_waiting(event: KeyPressEvent) -> bool:
     """Whether more text came together with a key press.
 
-    That reveals a paste which the terminal has not marked as one, as happens during a reply.
+    That reveals a paste which the terminal has not marked as one.
     """
     waiting = event.app.key_processor.input_queue
+    waiting.extend(event.app.input.read_keys())  # A long paste takes several reads.
     return bool(waiting) and (waiting[0].data.isprintable() or waiting[0].data.isspace())

@@ -20,8 +20,8 @@ from paceline.cli.flags import parse_value
 from paceline.cli.replies import await_reply, is_constrained
 from paceline.errors import OptionError, PacelineError, PromptError
 from paceline.media.items import MediaItem
-from paceline.options import RequestOptions
-from paceline.options.base import home_expanded, unknown_option
+from paceline.options import LoadOptions, RequestOptions
+from paceline.options.base import flag_of, home_expanded, unknown_option
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,13 @@ class Repl:
     """
 
     def __init__(
-        self, llm: LLM, defaults: dict[str, Any], system_prompt: str, media: list[MediaItem]
+        self,
+        llm: LLM,
+        defaults: dict[str, Any],
+        system_prompt: str,
+        media: list[MediaItem],
+        *,
+        keeps_history: bool,
     ) -> None:
         self._llm = llm
         self._defaults = defaults
@@ -65,16 +71,16 @@ class Repl:
             "/help": ("", self._help),
             "/bye": ("", self._bye),
         }
-
-    def run(self, *, keeps_history: bool) -> None:
         completers: dict[str, Completer | None] = {
             name: PathCompleter(expanduser=True) if usage == "FILE" else None
             for name, (usage, _) in self._commands.items()
         }
         completers["/set"] = WordCompleter(sorted(RequestOptions.model_fields))
-        editor = MessageEditor(completers, keeps_history=keeps_history)
+        self._editor = MessageEditor(completers, keeps_history=keeps_history)
+
+    def run(self) -> None:
         logger.info("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D or /bye leaves.")
-        while not self._has_ended and (text := editor.read()) is not None:
+        while not self._has_ended and (text := self._editor.read()) is not None:
             try:
                 if command := COMMAND.fullmatch(text.rstrip()):
                     self._run_command(command[1], command[2] or "")
@@ -139,6 +145,10 @@ class Repl:
         if words := argument.removeprefix("parameter ").split(maxsplit=1):  # as in Ollama
             keyword = words[0].lstrip("-").replace("-", "_")
             if not (name := RequestOptions.keywords().get(keyword)):
+                if keyword in LoadOptions.keywords():
+                    raise OptionError(
+                        f"{keyword} is fixed at load; restart with {flag_of(keyword)}."
+                    )
                 raise unknown_option(keyword, RequestOptions)
             settings = {key: value for key, value in self._settings.items() if key != name}
             if len(words) > 1:
@@ -159,12 +169,13 @@ class Repl:
     def _retry(self) -> None:
         """Replace the last reply with a new one, or resend a message that got none."""
         messages = self._transcript.messages
-        if self._unanswered:
-            self._answer([*messages, self._unanswered])
-        elif starts := self._transcript.turn_starts():
-            self._answer(messages[: starts[-1] + 1], seed=-1)  # The same seed would repeat it.
-        else:
-            raise PromptError("There is no message to retry.")
+        with self._editor.reading_ahead():
+            if self._unanswered:
+                self._answer([*messages, self._unanswered])
+            elif starts := self._transcript.turn_starts():
+                self._answer(messages[: starts[-1] + 1], seed=-1)  # The same seed would repeat it.
+            else:
+                raise PromptError("There is no message to retry.")
 
     def _image(self, name: str) -> None:
         """Attach an image to the next message."""

@@ -60,7 +60,7 @@ class Transcript:
         match body.get("messages") if isinstance(body, dict) else body:
             case [*messages] if not all(isinstance(m, dict) and "role" in m for m in messages):
                 raise PromptError(f"Cannot load {path}: each message needs a role.")
-            case [{"role": "system", "content": system}, *messages]:
+            case [{"role": "system" | "developer", "content": system}, *messages]:
                 return cls(system, messages)
             case [*messages]:
                 return cls("", messages)
