@@ -236,3 +236,47 @@ def test_several_replies_shift_in_one_small_context(tiny):
     with LLM(tiny(), ctx_size=256, spec_adaptive=False) as llm:
         prompts = [[*text(100), 300 + index] for index in range(3)]
         assert [len(r.token_ids) for r in llm.generate_many(prompts, **options)] == [500] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "dropped"),
+    [("qwen35", 100, 999), ("granitehybrid", 100, 999), ("mamba", 250, 0)],
+)
+def test_a_context_shift_that_rolls_back_computes_the_tokens_that_were_kept(
+    tiny, cold, kind, length, dropped
+):
+    prompt, shift = text(length), {"context_shift": True, "n_keep": -1, "n_discard": dropped}
+    with LLM(tiny(kind), ctx_size=256, parallel=1) as llm:
+        reply = llm.generate(prompt, **GREEDY | shift | {"max_tokens": 256 - length + 2})
+        left = prompt + reply.token_ids[reply.stats.dropped_tokens :]
+        assert reply.stats.dropped_tokens
+        assert cold.check(kind, llm, left, max_tokens=1).cached_tokens >= length
+
+
+@pytest.mark.parametrize("kind", SHIFTABLE)
+def test_a_conversation_that_lends_its_tokens_stays_cached(tiny, cold, kind):
+    document = words(400, 1)
+    lender, borrower = text(300, 2) + document, text(100, 4) + document + words(20, 5)
+    with LLM(tiny(kind), cache_ram=0) as llm:
+        llm.generate(lender, **SHIFTING)
+        assert llm.generate(borrower, **SHIFTING).stats.moved_tokens > 300
+        assert cold.check(kind, llm, [*lender, 300]).cached_tokens >= len(lender) - 1
+
+
+@pytest.mark.parametrize("kind", ["qwen35", "gemma3"])
+def test_an_edit_in_a_long_reply_costs_little(tiny, cold, kind):
+    with LLM(tiny(kind), parallel=1, spec_adaptive=False) as llm:
+        reply = llm.generate(text(50), **SHIFTING | {"max_tokens": 1300})
+        assert reply.stats.draft_accepted_tokens
+        conversation = text(50) + reply.token_ids
+        stats = llm.generate(edit(conversation, 1100), **SHIFTING).stats
+        assert stats.prompt_tokens - stats.cached_tokens < 256 + 60
+        assert cold.check(kind, llm, [*conversation[:700], 300]).cached_tokens > 700 - 256
+
+
+def test_the_checkpoint_near_the_end_outlives_older_ones(tiny):
+    with LLM(tiny("qwen35"), parallel=1, ctx_checkpoints=6) as llm:
+        for length in range(200, 1300, 200):
+            llm.generate(LONG[:length], max_tokens=1)
+        stats = llm.generate([*LONG[: length - 3], 300, 301, 302], max_tokens=1).stats
+    assert stats.cached_tokens == length - 8

@@ -31,7 +31,7 @@ class Scheduler:
     - It makes a context shift while another tenant waits. Shifts let a reply go on for ever, so
       this request goes to the back of the queue. The others go to the front.
 
-    Preemption does not change a reply, since the kernels are batch-invariant.
+    Preemption does not change an exact reply, since the kernels are batch-invariant.
     """
 
     def __init__(
@@ -130,6 +130,8 @@ class Scheduler:
         slot, constraint = request.slot, request.sampler.constraint
         assert slot
         with _attribute_errors_to(request):
+            if request.cache_query.min_shift_tokens and request.is_decoding:
+                self._cache.plan_reply_checkpoint(slot)
             if slot.chunk_ends or slot.pending_shifts:
                 request.record_reuse(self._cache.advance(slot, request.context_tokens))
             return not request.is_paused and (constraint is None or constraint.begin_step())

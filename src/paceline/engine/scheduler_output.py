@@ -52,7 +52,7 @@ def _build_span(request: Request, num_tokens: int, chain: DraftChain | None) -> 
     first = request.num_computed_tokens
     if chain:
         num_draft_tokens = len(chain.draft_tokens)
-        tokens = chain.tokens[-num_tokens - num_draft_tokens :]
+        tokens = request.as_cached(chain.tokens)[first:]
         return Span(request.sequence, request.position(first), tokens, 1 + num_draft_tokens)
     if request.needs_prompt_logprobs:
         outputs = num_tokens

@@ -13,6 +13,14 @@ _MIN_LENGTH = 32  # Fewer tokens are prefilled again in about the time of a chec
 _MIN_INTERVAL = 256
 
 
+def shifting_interval(length: int, options: LoadOptions) -> int:
+    """The spacing of the checkpoints that let KV shifting follow an edit at any place.
+
+    Half of the checkpoints are left for the other uses.
+    """
+    return max(_MIN_INTERVAL, 2 * length // options.ctx_checkpoints)
+
+
 def plan_checkpoints(
     slot: Slot, prompt: Tokens, query: CacheQuery, options: LoadOptions
 ) -> list[int]:
@@ -33,8 +41,7 @@ def plan_checkpoints(
             if (length := max(len(prompt) - distance, len(slot.tokens))) >= _MIN_LENGTH:
                 candidates.append((length, distance // 2))
     if query.min_shift_tokens:
-        # An edit can be anywhere. Half of the checkpoints are left for the other uses.
-        interval = max(_MIN_INTERVAL, 2 * len(prompt) // options.ctx_checkpoints)
+        interval = shifting_interval(len(prompt), options)
         candidates += [(each, interval // 2) for each in range(interval, len(prompt), interval)]
 
     chosen, latest = [], max(slot.checkpoints, default=0)

@@ -17,6 +17,7 @@ from paceline.native.token_ids import last_text_boundary, shared_length
 # A chat template may end a prompt with tokens that it leaves out of the next turn's, such as
 # <think>. This many are tolerated (judgement).
 _MAX_DROPPED_SUFFIX = 4
+_FEW_CHECKPOINTS = 4  # With so few, all but the newest are needed for message boundaries.
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:
@@ -167,11 +168,13 @@ class Slot(Conversation):
     def evict_checkpoint(self) -> None:
         """Drop the checkpoint that saves the least prefill. The newest is kept while others exist.
 
-        So the checkpoint after a long system prompt outlives later ones.
+        So the checkpoint after a long system prompt outlives later ones. Among many, the second
+        newest is kept too, since it serves a change of the last few tokens.
         """
         lengths = sorted(self.checkpoints)
         savings = {length: length - before for before, length in itertools.pairwise([0, *lengths])}
-        evicted = min(lengths[:-1] or lengths, key=savings.__getitem__)
+        num_protected = 2 if len(lengths) > _FEW_CHECKPOINTS else 1
+        evicted = min(lengths[:-num_protected] or lengths, key=savings.__getitem__)
         self.checkpoints = {n: state for n, state in self.checkpoints.items() if n != evicted}
 
     def forget_from(self, length: int) -> None:

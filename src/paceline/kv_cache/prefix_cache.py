@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from paceline.errors import CacheError
-from paceline.kv_cache.checkpoints import plan_checkpoints
+from paceline.kv_cache.checkpoints import plan_checkpoints, shifting_interval
 from paceline.kv_cache.conversation import (
     CacheQuery,
     Conversation,
@@ -161,6 +161,13 @@ class PrefixCache:
             num_shifted += self._shifter.append(slot, tokens, shift)
             self._take_due_checkpoint(slot)
         return num_shifted
+
+    def plan_reply_checkpoint(self, slot: Slot) -> None:
+        """Plan a checkpoint if a reply has gone far since the last, so that it can be edited."""
+        if self._keeps_checkpoints and not slot.chunk_ends and not slot.pending_shifts:
+            length, latest = len(slot.tokens), max(slot.checkpoints, default=0)
+            if length - latest >= shifting_interval(length, self._options):
+                slot.end_chunk_at(length)
 
     def shift(self, slot: Slot, tokens: Tokens, kept: int, dropped: int) -> None:
         """Shift a slot's context: keep its first `kept` tokens, and remove the next `dropped`.
@@ -323,7 +330,9 @@ class PrefixCache:
         for match in matches:
             source, is_hit = match.source, self._is_hit(match, prompt)
             is_next_turn = _is_next_turn(source, prompt, query)
-            beats_copy = is_next_turn or match.shifts or match.reusable > match.reusable_in_copy
+            # Shifts may come from an unrelated conversation, which is worth more than a few tokens.
+            margin = _MIN_HIT_TOKENS if match.shifts else 0
+            beats_copy = is_next_turn or match.reusable > match.reusable_in_copy + margin
             stays = source in allowed and is_hit and beats_copy
             if stays or (source is spare and match.num_cached_tokens):
                 assert isinstance(source, Slot)
