@@ -66,7 +66,7 @@ def test_numbers_arithmetic_paths_and_odd_tables_are_shown_as_written(tmp_path):
         "42.",
         "2*3*4 + a*b + c*d + x**2 + y**2",
         "5. five\n7. seven\n1984. A year",
-        r"__init__ in C:\Users\_me\*.txt",
+        r"__init__ in C:\Users\_me\*.txt, and \( \{1\} \\ \)",
         "| a | b |\n|---|---|\n| x | y | z |",
         "|" + "w|" * 24 + "\n|" + "-|" * 24,
     ]

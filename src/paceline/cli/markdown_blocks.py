@@ -12,8 +12,10 @@ from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.table import Table
 
-# What looks like markup in a*b, x**2, __init__ and C:\*.txt.
-_LITERAL = re.compile(r"(?<=[A-Za-z0-9)])(\*(?=[A-Za-z0-9(])|\*\*(?=\d))|__\w+__|(?<=[\w:])\\.")
+# What looks like markup in a*b, x**2, __init__, C:\*.txt and \(x\).
+_LITERAL = re.compile(
+    r"(?<=[A-Za-z0-9)])(\*(?=[A-Za-z0-9(])|\*\*(?=\d))|__\w+__|(?<=\b[A-Za-z]):\\\S*|\\[^*_`|#~\n]"
+)
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 _MIN_COLUMN_WIDTH = 6  # with its padding and border
 

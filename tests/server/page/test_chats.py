@@ -156,13 +156,26 @@ def test_a_new_chat_leaves_the_running_one_whole_and_deleting_can_be_undone(page
     assert page.texts("#chats li") == []
 
 
+def test_a_double_click_deletes_one_chat_and_each_deletion_can_be_undone(page, served):
+    page.open(served)
+    for text in "abc":
+        page.click("#new")
+        page.ask(text)
+    ActionChains(page.browser).double_click(page.find("#chats li:first-child .delete")).perform()
+    assert page.texts("#chats .open") == ["b", "a"]
+    page.click("#chats .delete")
+    page.click(".undo")
+    page.click(".undo")
+    assert page.texts("#chats .open") == ["c", "b", "a"]
+
+
 def test_a_reload_during_a_reply_keeps_it_and_says_so(page, real, say):
     say("la " * 1900)
     page.open(real)
     page.send("Sing")
     page.shows(".text", "la la")
     page.reload()
-    assert "Interrupted" in page.shows(".note")
+    assert page.shows(".note").startswith("Interrupted when its page was closed")
     assert "la la" in page.shows(".text")
 
 
@@ -177,11 +190,15 @@ def test_two_tabs_do_not_overwrite_each_other(page, served):
         page.send("three")
         page.browser.switch_to.window(first_tab)
         page.shows(".question", "three")
+        page.click("article:first-child .edit")
+        page.type(".editor textarea", "!")
+        assert len(page.texts("#chats li")) == 1
         page.send("four")
         eventually(lambda: len(page.texts("#chats li")) == 2)
     page.wait()
     page.reload()
-    assert page.texts(".question") == ["one", "two", "three", "four"]
+    assert page.texts(".question") == ["two", "three", "four"]
+    assert page.value(".editor textarea") == "one!"
 
 
 def test_a_lost_server_interrupts_the_reply_and_says_what_to_do(page, tiny):
@@ -245,6 +262,9 @@ def test_pictures_go_to_a_model_that_takes_them(page, served, requests, tmp_path
         assert "not exact" in page.shows(".stats")
         page.reload()
         assert (len(page.texts(".question img")), page.texts(".thumbnail")) == (1, [])
+        PIL.Image.new("RGB", (4096, 200)).save(large := tmp_path / "large.bmp")
+        page.type("#file", str(large))
+        assert eventually(lambda: page.find(".thumbnail img").get_property("naturalWidth")) == 2048
 
 
 def test_a_server_of_several_models_lets_the_user_choose(page, tiny, tmp_path):

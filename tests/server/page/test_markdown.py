@@ -22,6 +22,9 @@ CASES = [
     "snake_case_name, a * b * c, 2 ** 3, List<String> & **unclosed",
     "[a **link**](https://example.com/a_(b)) here",
     "- a\n- b\n  - c\n  - d\n- e\n\n1. one\n   more\n2. two\n\n   - deep\n\nafter",
+    "* Fruit\n    * Apple\n    * Pear\n        * Nashi\n    * Plum\n* Nuts\n\t* Hazel\n\t* Pecan",
+    "  - a\n  - b\n\nand\n\n> ```\n> a\n>\n>  b\n> ```\n\n> ```\n> unclosed\nplain",
+    '**`**kwargs`**, *see **this***, __two words__, [[1]](http://a.test "title")',
     "> quoted\n> - item\n>\n> > deeper\n\nplain",
     "1. Run\n   ```sh\n   ls *.py\n\n     indented\n   ```\n2. Done",
     "````md\n```\n# inside\n```\n````\n~~~\n**x**\n~~~",
@@ -45,6 +48,24 @@ def test_common_markdown_renders_as_in_markdown_it(page, served):
     for text, (whole, streamed) in zip(CASES, page.run(RENDER, CASES), strict=True):
         assert outline(whole) == outline(reference.render(text)), text
         assert streamed == whole
+
+
+def test_formulas_paths_and_badly_indented_code_keep_their_characters(page, served):
+    texts = [
+        r"\( x^2 \) \[ a \\ b \] $\{1,2\}$ $\mathbf{x}_i + \mathbf{y}_{j}$",
+        r"x**2 + y**2, P(A)*P(B)*P(C), __init__, C:\Users\_me\.config\*.txt",
+        "|x| = 5",
+    ]
+    code = "def f():\n    pass\n"
+    link = "https://a.test/Python_(language)"
+    page.open(served)
+    rendered = page.run(RENDER, [*texts, f"1. Run\n   ```\n{code}   ```", f"({link})。然后"])
+    *plain, block, linked = (whole for whole, _ in rendered)
+    assert [re.sub(r"<[^>]*>", "", each) for each in [*plain, block]] == [
+        *texts,
+        f"Run\nCopy{code}",
+    ]
+    assert f">{link}</a>" in linked
 
 
 def test_any_text_keeps_its_words_and_renders_the_same_in_pieces(page, served):

@@ -87,13 +87,15 @@ def test_thinking_is_open_until_the_answer_begins(page, qwen, say):
     page.send("Think")
     eventually(lambda: page.find(".thinking").is_displayed())
     page.click("#stop")
-    say("Hmm.</think>Yes.")
+    say("Hmm.\n" * 80 + "</think>Yes.")
     page.click(".again")
     page.wait()
-    assert page.texts(".thinking, .text") == ["Hmm.", "Yes."]
+    thinking, text = page.texts(".thinking, .text")
+    assert (thinking.split(), text) == (["Hmm."] * 80, "Yes.")
     assert not page.find(".thinking").is_displayed()
     page.click(".answer summary")
     assert page.find(".thinking").is_displayed()
+    assert page.run("await new Promise((done) => setTimeout(done, 100)); return log.scrollTop") == 0
 
 
 def test_code_is_copied_as_the_model_wrote_it(page, qwen, say):

@@ -12,8 +12,9 @@ export class ApiError extends Error {
 
 function advice(status, { type, message, n_prompt_tokens: tokens, n_ctx: size }) {
   if (!status) return "The server cannot be reached. Check that “paceline serve” is still running.";
-  if (status === 401 && apiKey()) return "The server does not accept this API key. Enter another below.";
-  if (status === 401) return "This server needs its API key. Enter it below.";
+  if (status === 401 && apiKey()) return "The server does not accept this API key. Enter another, and try again.";
+  if (status === 401) return "This server needs its API key. Enter it, and try again.";
+  if (status === 413) return "This chat is larger than the server takes. Start a new chat, or attach fewer pictures.";
   if (message === "Loading model") return "The model is loading. You can type meanwhile.";
   if (type !== "exceed_context_size_error") return message ?? `The server answered with status ${status}.`;
   return (

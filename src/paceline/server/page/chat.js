@@ -7,6 +7,9 @@
 import { streamChat } from "./api.js";
 import { emptyPassage, extend } from "./tints.js";
 
+/** The reason with which to abort a reply that is to stay "running", and so show as interrupted. */
+export const PAGE_CLOSED = new DOMException("The page was closed.", "AbortError");
+
 export function newChat() {
   return { id: crypto.getRandomValues(new Uint32Array(2)).join("-"), updated: 0, turns: [], last: -1 };
 }
@@ -61,7 +64,7 @@ export async function generate(chat, turn, reply, signal, onChange) {
     }
   } catch (error) {
     if (signal.aborted) {
-      if (reply.status === "running") reply.status = "stopped";
+      if (reply.status === "running" && signal.reason !== PAGE_CLOSED) reply.status = "stopped";
     } else {
       reply.status = [400, 413].includes(error.status) && !hasOutput(reply) ? "refused" : "failed";
       reply.error = error.message;

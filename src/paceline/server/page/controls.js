@@ -7,16 +7,24 @@ import { legendItem } from "./tints.js";
 import { picture } from "./turn.js";
 
 const POLL_MILLISECONDS = 1500;
-const MAX_PICTURE_MIB = 20; // In base64, that is most of what the server takes in one request.
+// Each request has all the pictures of its chat, so a large file is scaled down to more pixels than
+// most vision encoders take.
+const LARGE_PICTURE_BYTES = 2 ** 20;
+const MAX_PICTURE_SIDE = 2048;
 
 /** The chosen model, as far as the server has described it. */
 export let model = {};
 let pictures = [];
 let latestRefresh = 0;
 
-export function notify(text, ...buttons) {
-  const dismiss = button("Dismiss", "dismiss", () => $("notice").replaceChildren());
-  $("notice").replaceChildren(element("span", {}, text), ...buttons, dismiss);
+/** Show a notice until it is dismissed, or undone by calling `undo`. */
+export function notify(text, undo) {
+  if (!undo && [...$("notice").children].some((row) => row.firstChild.textContent === text)) return;
+  const row = element("div", {}, element("span", {}, text));
+  if (undo) row.append(button("Undo", "undo", undo));
+  row.append(button("Dismiss", "dismiss", null));
+  row.onclick = (event) => event.target.matches("button") && row.remove();
+  $("notice").prepend(row);
 }
 
 /** Run a write to the browser's storage, and tell the user if it fails. */
@@ -38,6 +46,7 @@ export async function refreshModel() {
   const server = await describeServer(storage.recall("model")).catch((error) => ({ error }));
   if (refresh !== latestRefresh) return;
   $("status").textContent = server.error?.message ?? "";
+  if (!server.error && document.activeElement === $("key")) $("prompt").focus();
   $("key-label").hidden = server.error?.status !== 401;
   if (!server.error) showModel(server);
   else if (server.error.status !== 401) setTimeout(() => refresh === latestRefresh && refreshModel(), POLL_MILLISECONDS);
@@ -98,16 +107,32 @@ function showPictures(urls) {
   $("pictures").replaceChildren(...pictures.map(thumbnail));
 }
 
+function readAsUrl(file) {
+  return new Promise((resolve) => {
+    const reader = new FileReader();
+    reader.onloadend = () => resolve(reader.result);
+    reader.readAsDataURL(file);
+  });
+}
+
+async function scaleDown(file) {
+  const bitmap = await createImageBitmap(file);
+  const scale = Math.min(1, MAX_PICTURE_SIDE / Math.max(bitmap.width, bitmap.height));
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
+  const context = element("canvas", { width, height }).getContext("2d");
+  Object.assign(context, { fillStyle: "white", imageSmoothingQuality: "high" });
+  context.fillRect(0, 0, width, height); // JPEG has no transparency.
+  context.drawImage(bitmap, 0, 0, width, height);
+  return context.canvas.toDataURL("image/jpeg", 0.9);
+}
+
 async function attach(files) {
   for (const file of [...files]) {
     if (!model.takesImages) return notify("This model takes only text.");
     if (!file.type.startsWith("image/")) return notify(`${file.name} is not a picture.`);
-    if (file.size > MAX_PICTURE_MIB * 2 ** 20) return notify(`${file.name} is larger than ${MAX_PICTURE_MIB} MiB.`);
-    const reader = new FileReader();
-    reader.readAsDataURL(file);
-    await new Promise((resolve) => (reader.onloadend = resolve));
-    if (reader.error) return notify(`${file.name} cannot be read.`);
-    showPictures([...pictures, reader.result]);
+    const url = await (file.size > LARGE_PICTURE_BYTES ? scaleDown(file) : readAsUrl(file)).catch(() => null);
+    if (!url) return notify(`This browser cannot read ${file.name}. Save it as JPEG or PNG.`);
+    showPictures([...pictures, url]);
     storeDraft();
   }
   $("prompt").focus();

@@ -5,6 +5,7 @@
 // again. So emphasis cannot span lines, and a table's rows must begin with "|".
 
 import { copyButton, element } from "./dom.js";
+import { renderInline } from "./inline.js";
 
 // These bound the browser's work for one token. The values are judgement.
 const MAX_LINE = 2000; // characters, after which a line is broken at a space
@@ -13,27 +14,13 @@ const GROUP_SIZE = 32; // Further children go into groups, which the browser ski
 const MAX_DEPTH = 16; // of quotes and lists
 
 const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^ *(?:[-*+]|(\d{1,9})[.)]) +/;
-const FENCE = /^( *)(?:(`{3,})([^`]*)|(~{3,})(.*))$/;
+const ITEM = /^[ \t]*(?:[-*+]|(\d{1,9})[.)])[ \t]+/;
+const FENCE = /^([ \t]*)(`{3,}(?!.*`)|~{3,})(.*)$/;
 const HEADING = /^ {0,3}(#{1,6}) +/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const ROW = /^ *\|/;
+const ROW = /^ *\|( |.*\| *$)/; // but not |x| = 5
 const CELL = /\|((?:\\.|[^|])*)/g;
 const ALIGNMENT = /^ *(:?)-+(:?) *$/;
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
-    /(?<!`)(?<ticks>`+)(?<code>[^`].*?)(?<!`)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]]+)\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\))+)\)/,
-    /(?<url>https?:\/\/[^\s<>"`*]*[^\s<>"`*.,;:!?')\]])/,
-    /(?<marks>\*{2,3}|~~|(?<![*\d])\*|(?<![\p{L}\d_])_{1,3})(?<inner>[^\s*_~](?:.*?[^\s\\])??)(?<![*_])\k<marks>(?![*_]|(?<=_)[\p{L}\d])/u,
-    /(?<bold>\*\*)(?<mixed>\S.*?\S)\*\*(?!\*)/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "gdu",
-);
-const EMPHASIS = [["em"], ["strong"], ["strong", "em"]]; // by the number of marks
 
 /** Renders a growing text into `root`. `slice(start, end)` gives the nodes for a part of it. */
 export class MarkdownView {
@@ -86,21 +73,20 @@ export class MarkdownView {
     let at = start;
     const textEnd = start + this.#text.slice(start, end).replace(/\r?\n$/, "").length;
     const rest = () => this.#text.slice(at, textEnd);
-    if (this.#isLineBroken && leaf?.fence) return this.#addCode(start, end);
+    if (leaf?.fence) {
+      const open = this.#continueCode(this.#open, rest(), start, end);
+      if (open) return open;
+      leaf = null;
+    }
     if (this.#isLineBroken && leaf?.node.tagName === "P") return this.#addText(containers, leaf, at, end);
 
     let depth = 0;
     for (; depth < containers.length; depth++) {
-      const width = prefixWidth(containers[depth], rest(), Boolean(leaf?.fence));
+      const width = prefixWidth(containers[depth], rest());
       if (width === null) break;
       at += width;
     }
     if (depth < containers.length) [containers, leaf] = [containers.slice(0, depth), null];
-    if (leaf?.fence) {
-      const [, , ticks, info, tildes, moreInfo] = FENCE.exec(rest()) ?? [];
-      const closes = (ticks ?? tildes)?.startsWith(leaf.fence) && !(info ?? moreInfo).trim();
-      return closes ? { containers, leaf: null } : this.#addCode(at + Math.min(leaf.indent, indentOf(rest())), end);
-    }
 
     const parent = () => containers.at(-1)?.node ?? this.root;
     for (let marker; containers.length < MAX_DEPTH && !RULE.test(rest()); at += marker[0].length) {
@@ -109,7 +95,10 @@ export class MarkdownView {
     }
 
     let match;
-    if ((match = FENCE.exec(rest()))) return { containers, leaf: this.#addCodeBlock(parent(), match) };
+    if ((match = FENCE.exec(rest()))) {
+      const margin = this.#text.slice(start, at).replace(/[^>\s]/g, " ") + match[1];
+      return { containers, leaf: { node: this.#addCodeBlock(parent(), match[3]), fence: match[2], margin } };
+    }
     if (ROW.test(rest())) return { containers, leaf: this.#addRow(parent(), leaf, at, rest().trimEnd()) };
     if (RULE.test(rest())) {
       this.#add(parent(), "hr");
@@ -128,7 +117,8 @@ export class MarkdownView {
     let last = parent.lastElementChild;
     if (last?.className === "group") last = last.lastElementChild;
     const list = last?.tagName === tag ? last : this.#add(parent, tag);
-    return { node: this.#add(list, "li", number && { value: Number(number) }), indent: marker.length };
+    const node = this.#add(list, "li", number && { value: Number(number) });
+    return { node, markerColumn: indentOf(marker), width: marker.length };
   }
 
   // Each line is a block, so that the browser need not lay out the earlier ones again.
@@ -137,17 +127,27 @@ export class MarkdownView {
     return { containers, leaf };
   }
 
-  #addCode(start, end) {
-    this.#add(this.#open.leaf.node, "span", { className: "line" }).append(...this.slice(start, end));
-    return this.#open;
+  /** Render a line of a code block, and return the open blocks, or null if its quote has ended. */
+  #continueCode({ containers, leaf }, line, start, end) {
+    if (!this.#isLineBroken) {
+      if (!line.startsWith(leaf.margin) && line.trimEnd() !== leaf.margin.trimEnd()) {
+        if (leaf.margin.includes(">")) return null;
+        leaf = { ...leaf, margin: "" }; // Models often indent only the fences.
+      }
+      const [, , fence, info] = FENCE.exec(line.slice(leaf.margin.length)) ?? [];
+      if (fence?.startsWith(leaf.fence) && !info.trim()) return { containers, leaf: null };
+      start += Math.min(leaf.margin.length, line.length);
+    }
+    this.#add(leaf.node, "span", { className: "line" }).append(...this.slice(start, end));
+    return { containers, leaf };
   }
 
-  #addCodeBlock(parent, [, indent, ticks, info, tildes, moreInfo]) {
+  #addCodeBlock(parent, language) {
     const node = element("code");
     const copy = copyButton(() => node.textContent.replace(/\n$/, ""));
-    const caption = element("figcaption", {}, (info ?? moreInfo).trim(), copy);
+    const caption = element("figcaption", {}, language.trim(), copy);
     this.#add(parent, "figure").append(caption, element("pre", {}, node));
-    return { node, fence: ticks ?? tildes, indent: indent.length };
+    return node;
   }
 
   #addRow(parent, table, start, line) {
@@ -169,41 +169,19 @@ export class MarkdownView {
   }
 
   #addInline(parent, start, end) {
-    const wrap = (outer, tag, properties) => outer.appendChild(element(tag, properties));
-    let at = start;
-    for (const match of this.#text.slice(start, end).matchAll(INLINE)) {
-      const { escaped, code, target, url, marks } = match.groups;
-      const range = (name) => match.indices.groups[name].map((index) => start + index);
-      parent.append(...this.slice(at, start + match.index));
-      at = start + match.index + match[0].length;
-      if (escaped) {
-        parent.append(...this.slice(...range("escaped")));
-      } else if (code) {
-        wrap(parent, "code").append(...this.slice(...range("code")));
-      } else if (target || url) {
-        // An image is a link too, so that nothing is loaded.
-        const link = { href: target ?? url, title: target ?? "", target: "_blank", rel: "noreferrer" };
-        if (target) this.#addInline(wrap(parent, "a", link), ...range("label"));
-        else wrap(parent, "a", link).append(...this.slice(...range("url")));
-      } else if (marks) {
-        const tags = marks === "~~" ? ["s"] : EMPHASIS[marks.length - 1];
-        this.#addInline(tags.reduce((outer, tag) => wrap(outer, tag), parent), ...range("inner"));
-      } else {
-        this.#addInline(wrap(parent, "strong"), ...range("mixed"));
-      }
-    }
-    parent.append(...this.slice(at, end));
+    renderInline(parent, this.#text.slice(start, end), (from, to) => this.slice(start + from, start + to));
   }
 }
 
+/** The column at which a line's text begins. */
 function indentOf(line) {
-  return /^ */.exec(line)[0].length;
+  return /^[ \t]*/.exec(line)[0].replaceAll("\t", "    ").length;
 }
 
-/** How much of `line` continues a quote or a list item, or null if the line ends it. */
-function prefixWidth({ indent }, line, isInCode) {
-  if (!indent) return QUOTE.exec(line)?.[0].length ?? null;
-  // Models indent the contents of an item by two spaces or more, and its code by any number.
-  const continues = isInCode || !line.trim() || indentOf(line) >= Math.max(2, indent - 2);
-  return continues ? Math.min(indent, indentOf(line)) : null;
+/** How many characters of `line` continue a quote or a list item, or null if the line ends it. */
+function prefixWidth({ node, markerColumn, width }, line) {
+  if (node.tagName === "BLOCKQUOTE") return QUOTE.exec(line)?.[0].length ?? null;
+  // Models indent the contents of any item by two spaces or more.
+  if (line.trim() && indentOf(line) < markerColumn + 2) return null;
+  return Math.min(width, /^ *\t?/.exec(line)[0].length);
 }

@@ -1,6 +1,6 @@
 // The chat page: the list of chats, the one that is open, and the one reply that may be running.
 
-import { addTurn, generate, hasOutput, newChat, newReply, pathTo, showVersion, title } from "./chat.js";
+import { addTurn, generate, hasOutput, newChat, newReply, PAGE_CLOSED, pathTo, showVersion, title } from "./chat.js";
 import * as controls from "./controls.js";
 import { $, button, element, ScrollFollower } from "./dom.js";
 import * as storage from "./storage.js";
@@ -29,7 +29,9 @@ function showList() {
   const newestFirst = [...chats.values()].sort((first, second) => second.updated - first.updated);
   const item = (each) => {
     const link = button(title(each), "open", () => open(each));
-    const remove = button("×", "delete", () => deleteChat(each));
+    const remove = button("×", "delete", (event) => {
+      if (event.detail < 2) deleteChat(each); // The second click of a double click is on the next chat.
+    });
     link.ariaCurrent = each === chat;
     remove.ariaLabel = remove.title = "Delete this chat";
     return element("li", {}, link, remove);
@@ -63,9 +65,8 @@ function deleteChat(deleted) {
     chats.set(deleted.id, deleted);
     save(deleted);
     open(deleted);
-    $("notice").replaceChildren();
   };
-  controls.notify(`Deleted “${title(deleted)}”.`, button("Undo", "undo", undo));
+  controls.notify(`Deleted “${title(deleted)}”.`, undo);
   open(deleted === chat ? newChat() : chat);
 }
 
@@ -145,6 +146,9 @@ const actions = {
   replay(turn) {
     if (running) return;
     const { settings, model, status, timings } = turn.reply;
+    if (!model.id && controls.model.name !== model.name) {
+      return controls.notify(`This reply is from ${model.name}, which the server no longer has. Regenerate it first.`);
+    }
     const max_tokens = status === "stop" ? settings.max_tokens : timings.predicted_n;
     turn.replay = newReply({ ...settings, max_tokens, "speculative.n_max": 0 }, model);
     if (turn.index !== chat.last) follower.hold();
@@ -152,8 +156,9 @@ const actions = {
   },
   showVersion(turn) {
     showVersion(chat, turn);
-    follower.hold();
     showTurns();
+    views.get(turn).buttons.scrollIntoView({ block: "nearest" });
+    follower.hold();
     save(chat);
   },
 };
@@ -172,12 +177,14 @@ function send() {
 async function adopt({ data: id }) {
   const stored = await storage.read("chats", id);
   if (running?.chat.id === id) {
+    if (!stored || stored.updated === running.chat.updated) return;
     // Both tabs have added to it, so this tab's becomes a chat of its own.
     running.chat.id = newChat().id;
     chats.set(running.chat.id, running.chat);
     controls.remember("chat", chat.id);
     save(running.chat);
   }
+  for (const { index, edit } of chats.get(id)?.turns ?? []) if (stored?.turns[index]) stored.turns[index].edit ??= edit;
   if (stored) chats.set(id, stored);
   else chats.delete(id);
   if (id === chat.id) {
@@ -207,6 +214,10 @@ document.onkeydown = (event) => {
   document.body.classList.remove("sidebar-open");
   $("explanation").parentElement.open = false;
 };
+$("turns").onclick = (event) => {
+  if (event.target.matches("summary") && !running) follower.hold();
+};
+window.onbeforeunload = () => running?.controller.abort(PAGE_CLOSED); // It would look like a lost server.
 window.onpagehide = () => running && save(running.chat);
 otherTabs.onmessage = adopt;
 $("send").disabled = false;

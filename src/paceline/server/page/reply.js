@@ -48,7 +48,7 @@ function progressNote(reply) {
 
 function endingNote(reply, isReplay) {
   const { status, error, timings, model } = reply;
-  if (status === "running") return "Interrupted: the page was closed during this reply.";
+  if (status === "running") return "Interrupted when its page was closed, or still running in another tab.";
   if (status === "stopped" || status === "cancelled") return "Stopped.";
   if (status === "refused") return `${error} Later messages leave this one out.`;
   if (status === "failed") return `${hasOutput(reply) ? "Interrupted. " : ""}${error}`;
@@ -64,7 +64,7 @@ function figures(reply, original, isRunning) {
   const { draft_n: drafted, draft_n_accepted: accepted } = reply.timings;
   const list = [
     original && ["Without speculation", "The same messages, settings and seed, with no drafts"],
-    [`${speed.toFixed(1)} tokens/s`, `${tokens} tokens, timed from the first to the last`],
+    tokens > 1 && [`${speed.toFixed(1)} tokens/s`, `${tokens} tokens, timed from the first to the last`],
     drafted && [`${(tokens / passes).toFixed(2)} tokens per pass`, "Without speculation, a forward pass gives one"],
     drafted && [`${accepted} of ${drafted} drafted tokens accepted`, "The model keeps only those it would have written"],
     reply.inexactReason && ["not exact", `Not exact, because ${reply.inexactReason}`],
@@ -81,7 +81,7 @@ function compare(original, replay) {
   return [
     agrees("thinking") && agrees("answer") && isWhole
       ? ["the same text", "On the CPU, speculation never changes the output"]
-      : ["a different text", "A GPU, or another model or server, can round differently"],
+      : ["a different text", "A GPU or another build can round differently"],
     original.timings.draft_n && ratio < Infinity && [`speculation was ${ratio.toFixed(2)}× as fast`, "In this one run"],
   ];
 }
