@@ -8,7 +8,7 @@ from paceline import LLM, AsyncLLM, BatchError, PromptError
 from support.serving import eventually
 
 OPTIONS = {"ctx_size": 2048, "parallel": 2, "temperature": 0, "max_tokens": 4, "ignore_eos": True}
-PROMPTS = [[5] * 1500, "the", [-1], "cat"]  # a slow one, and one that fails
+PROMPTS = ["a", "the", [-1], "cat"]  # One fails.
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +17,14 @@ def llm(tiny):
         yield llm
 
 
-def test_replies_come_as_they_finish_with_their_indexes(llm):
-    results = dict(llm.generate_as_completed(PROMPTS, return_errors=True, cache_prompt=False))
-    assert next(iter(results)) != 0
+def test_a_result_does_not_wait_for_an_earlier_prompt(tiny):
+    with LLM(tiny(context_length=32768), **OPTIONS | {"ctx_size": 32768, "max_tokens": -1}) as llm:
+        index, error = next(llm.generate_as_completed(["the", [-1]], return_errors=True))
+    assert (index, type(error)) == (1, PromptError)
+
+
+def test_each_reply_has_the_index_of_its_prompt(llm):
+    results = dict(llm.generate_as_completed(PROMPTS, return_errors=True))
     assert isinstance(results.pop(2), PromptError)
     assert {i: reply.token_ids for i, reply in results.items()} == {
         i: llm.generate(PROMPTS[i]).token_ids for i in (0, 1, 3)

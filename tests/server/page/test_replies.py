@@ -1,8 +1,12 @@
 """How the chat page shows a reply, in Chromium."""
 
+import time
+from unittest import mock
+
 import pytest
 from selenium.webdriver import Keys
 
+from paceline.engine.request import Request
 from paceline.speculative.registry import DRAFTERS
 from support.serving import eventually, serving
 from support.steering import FIXED_DRAFTS
@@ -84,9 +88,16 @@ def test_thinking_is_open_until_the_answer_begins(page, qwen, say):
     say("hm " * 2000)
     page.open(qwen)
     page.fill("#length", "6000")
-    page.send("Think")
-    eventually(lambda: page.find(".thinking").is_displayed())
-    page.click("#stop")
+    sample_next = Request.sample_next
+
+    def slowly(request, logits):
+        time.sleep(0.01)
+        return sample_next(request, logits)
+
+    with mock.patch.object(Request, "sample_next", slowly):
+        page.send("Think")
+        eventually(lambda: page.find(".thinking").is_displayed())
+        page.click("#stop")
     say("Hmm.\n" * 80 + "</think>Yes.")
     page.click(".again")
     page.wait()

@@ -31,8 +31,8 @@ _FULL_SHARE = 0.75
 _TRIMMED_SHARE = 0.5
 _ALIASES = {"/exit": "/bye", "/quit": "/bye", "/?": "/help"}
 _KEYS_HELP = """
-Enter sends. To continue on a new line, press Alt-Enter or end the line with a backslash.
-Up and Ctrl-R recall earlier messages, and Tab completes commands. Ctrl-C stops a reply.
+Enter sends. For a new line, press Alt-Enter or end the line with a backslash.
+Up and Ctrl-R recall earlier messages. Tab completes, and Ctrl-C stops a reply.
 To send a message that looks like a command, begin it with a space."""
 
 
@@ -141,7 +141,7 @@ class Repl:
     # The commands.
 
     def _set(self, argument: str) -> None:
-        """Set a request option, such as temperature. Without a value, reset it."""
+        """Set or reset a request option, such as temperature."""
         if words := argument.removeprefix("parameter ").split(maxsplit=1):  # as in Ollama
             keyword = words[0].lstrip("-").replace("-", "_")
             if not (name := RequestOptions.keywords().get(keyword)):
@@ -167,7 +167,7 @@ class Repl:
         _say(f"System prompt: {system}" if system else "There is no system prompt.")
 
     def _retry(self) -> None:
-        """Replace the last reply with a new one, or resend a message that got none."""
+        """Get another reply to the last message."""
         messages = self._transcript.messages
         with self._editor.reading_ahead():
             if self._unanswered:
@@ -209,7 +209,7 @@ class Repl:
         _say(f"Loaded {len(loaded.messages)} messages from {path}.")
 
     def _clear(self) -> None:
-        """Start a new conversation, with the same system prompt and options."""
+        """Start again, with the same system prompt and options."""
         self._transcript = Transcript(self._transcript.system)
         self._media, self._file, self._unanswered = [], None, None
         _say("This is a new conversation.")
