@@ -75,9 +75,9 @@ def test_a_cache_key_works_in_every_protocol(server, tmp_path):
 
 
 def test_commands_that_wait_for_a_slot_block_no_request(server):
-    endless = {"prompt": "go", "id_slot": 0, "n_predict": -1, "ignore_eos": True}
     with ThreadPoolExecutor(24) as pool:
-        with server.http.stream("POST", "/completion", json=endless | {"stream": True}):
+        # Not a stream, which would lose its slot whenever it fell behind so fast a model.
+        with server.send(id_slot=0, n_predict=-1):
             eventually(server.busy_slots)
             waiting = [pool.submit(server.post, "/slots/0?action=erase") for _ in range(24)]
             for seed in range(5):
