@@ -217,7 +217,7 @@ def test_a_lost_server_interrupts_the_reply_and_says_what_to_do(page, tiny):
 
 
 def test_a_message_waits_for_a_model_that_is_loading(page, tiny):
-    with serving(tiny(), loads=False, max_tokens=4, ignore_eos=True) as server:
+    with serving(tiny(), loads=False, max_tokens=4, temperature=0) as server:
         page.open(server)
         assert "The model is loading" in page.shows("#status")
         page.send("the cat")

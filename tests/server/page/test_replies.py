@@ -41,9 +41,11 @@ def test_a_reply_is_tinted_and_has_its_own_replay(page, real):
     assert all(url.startswith(real.url) for url in loaded)
 
 
-def test_each_drafter_has_a_tint_in_light_and_dark(page, served):
-    page.open(served)
-    page.ask("the cat")
+def test_each_drafter_has_a_tint_in_light_and_dark(page, tiny):
+    drafts = {"spec_type": "draft-simple", "spec_draft_model": tiny(), "spec_adaptive": False}
+    with serving(tiny(), max_tokens=8, temperature=0, **drafts) as server:
+        page.open(server)
+        page.ask("the cat")
     assert page.texts(".text [data-drafter=draft-simple]")
     script = """
         const { legendItem } = await import("./ui/tints.js");
@@ -195,7 +197,7 @@ def test_a_phone_follows_the_stream_and_has_large_controls(page, real, say):
 
 
 def test_a_full_context_says_what_to_do(page, tiny):
-    with serving(tiny(), ctx_size=256, ignore_eos=True, **FIXED_DRAFTS) as server:
+    with serving(tiny(), ctx_size=256, ignore_eos=True, temperature=0, **FIXED_DRAFTS) as server:
         page.open(server)
         page.ask("x" * 3000)
         assert "The context is full" in page.shows(".note.problem", "Start a new chat")

@@ -74,9 +74,10 @@ def test_a_cache_key_works_in_every_protocol(server, tmp_path):
     assert server.http.post("/cache?action=save", json={"cache_key": "chat"}).status_code == 400
 
 
-def test_commands_that_wait_for_a_slot_block_no_request(server):
+def test_commands_that_wait_for_a_slot_block_no_request(server, monkeypatch):
+    # A tiny model can outrun the event loop, and a request that is paused for that loses its slot.
+    monkeypatch.setattr("paceline.server.tenant.MAX_BACKLOG_TOKENS", 2**30)
     with ThreadPoolExecutor(24) as pool:
-        # Not a stream, which would lose its slot whenever it fell behind so fast a model.
         with server.send(id_slot=0, n_predict=-1):
             eventually(server.busy_slots)
             waiting = [pool.submit(server.post, "/slots/0?action=erase") for _ in range(24)]
