@@ -6,22 +6,27 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
-    Callable,
     Iterable,
     Sequence,
 )
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
 from paceline.api.base import BaseLLM
-from paceline.api.batch import Progress, PromptBatch, open_batch
+from paceline.api.batch import Progress, PromptBatch, ToPrompt, open_batch, unchanged
 from paceline.api.scoring import log_likelihood, scoring_options
 from paceline.api.streams import AsyncStream
 from paceline.concurrency import on_event_loop, run_cancellable
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
-from paceline.inputs.prompts import AnyPrompt, ChatPrompt, Messages, Prompt, ScoredPrompt, Text
+from paceline.inputs.prompts import (
+    ChatPrompt,
+    Messages,
+    Prompt,
+    ScoredPrompt,
+    TextOrTokens,
+)
 from paceline.native.arrays import FloatArray
 from paceline.native.hidden_states import HiddenLayer
 from paceline.options import LoadOptions, RequestOptions
@@ -186,9 +191,10 @@ class AsyncLLM(BaseLLM):
         progress: Progress = False,
         **options: Unpack[RequestKeywords],
     ) -> AsyncIterator[tuple[int, Any]]:
-        """Like `generate_many`, but yield each prompt's index and reply as soon as it finishes.
+        """Generate continuations, batched, and yield each index and reply as it finishes.
 
-        Replies are not kept once they are yielded. Closing the iterator cancels the rest.
+        The arguments are those of `generate_many`. Replies are not kept once they are yielded, and
+        closing the iterator cancels the rest.
         """
         return self._yield_batch(prompts, return_errors, progress, options)
 
@@ -221,14 +227,17 @@ class AsyncLLM(BaseLLM):
         progress: Progress = False,
         **options: Unpack[RequestKeywords],
     ) -> AsyncIterator[tuple[int, Any]]:
-        """Like `chat_many`, but yield each index and reply as soon as it finishes."""
+        """Generate a reply to each conversation, and yield each index and reply as it finishes."""
         return self._yield_batch(conversations, return_errors, progress, options, ChatPrompt)
 
     @document_options(RequestOptions)
     async def score(
-        self, prompt: Text, continuations: Iterable[Text], **options: Unpack[RequestKeywords]
+        self,
+        prompt: TextOrTokens,
+        continuations: Iterable[TextOrTokens],
+        **options: Unpack[RequestKeywords],
     ) -> list[float]:
-        """Compute the log-likelihood of each continuation of a prompt, which they all share."""
+        """Compute the log-likelihood of each continuation, given the prompt that they share."""
         scored = partial(ScoredPrompt, prompt)
         results = await self._run_batch(
             continuations, True, False, scoring_options(options), scored
@@ -359,13 +368,10 @@ class AsyncLLM(BaseLLM):
         return_errors: bool,
         progress: Progress,
         keywords: RequestKeywords,
-        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
+        to_prompt: ToPrompt = unchanged,
     ) -> list[Any]:
-        finished: asyncio.Queue[int | None] = asyncio.Queue()
-        options = await asyncio.to_thread(self._runtime.options, keywords)
-        notify = on_event_loop(finished.put_nowait)
-        with open_batch(self._runtime, items, options, notify, progress) as batch:
-            async for _ in _feed(batch, items, to_prompt, finished):
+        async with self._open_batch(items, progress, keywords, to_prompt) as (batch, finished):
+            async for _ in finished:
                 pass
             return batch.results(return_errors)
 
@@ -375,23 +381,35 @@ class AsyncLLM(BaseLLM):
         return_errors: bool,
         progress: Progress,
         keywords: RequestKeywords,
-        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
+        to_prompt: ToPrompt = unchanged,
     ) -> AsyncIterator[tuple[int, Any]]:
-        finished: asyncio.Queue[int | None] = asyncio.Queue()
-        options = await asyncio.to_thread(self._runtime.options, keywords)
-        notify = on_event_loop(finished.put_nowait)
-        with open_batch(self._runtime, items, options, notify, progress) as batch:
-            async with aclosing(_feed(batch, items, to_prompt, finished)) as indexes:
-                async for index in indexes:
-                    if (result := batch.take(index, return_errors)) is not None:
-                        yield index, result
+        async with self._open_batch(items, progress, keywords, to_prompt) as (batch, finished):
+            async for index in finished:
+                if (result := batch.take(index, return_errors)) is not None:
+                    yield index, result
             batch.results(return_errors)  # raises for the prompts that failed or were never read
+
+    @asynccontextmanager
+    async def _open_batch(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        progress: Progress,
+        keywords: RequestKeywords,
+        to_prompt: ToPrompt,
+    ) -> AsyncIterator[tuple[PromptBatch, AsyncIterator[int]]]:
+        """Yield a batch, and the iterator that runs it and gives each finished prompt's index."""
+        queue: asyncio.Queue[int | None] = asyncio.Queue()
+        options = await asyncio.to_thread(self._runtime.options, keywords)
+        notify = on_event_loop(queue.put_nowait)
+        with open_batch(self._runtime, items, options, notify, progress) as batch:
+            async with aclosing(_feed(batch, items, to_prompt, queue)) as finished:
+                yield batch, finished
 
 
 async def _feed(
     batch: PromptBatch,
     items: Iterable[Any] | AsyncIterable[Any],
-    to_prompt: Callable[[Any], AnyPrompt],
+    to_prompt: ToPrompt,
     finished: asyncio.Queue[int | None],
 ) -> AsyncGenerator[int, None]:
     """Submit items as the batch has room, and yield each one's index when it has finished.

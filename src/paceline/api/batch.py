@@ -18,6 +18,12 @@ Progress: TypeAlias = bool | Callable[[int, int | None], object]
 
 The callback gets the number of finished prompts, and the total or None if that is unknown.
 """
+ToPrompt: TypeAlias = Callable[[Any], AnyPrompt]
+"""A function that makes the prompt for one item of a batch, such as `ChatPrompt`."""
+
+
+def unchanged(prompt: AnyPrompt) -> AnyPrompt:
+    return prompt
 
 
 class PromptBatch:

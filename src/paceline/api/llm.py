@@ -1,18 +1,25 @@
 """`LLM`, the blocking Python API."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal, Self, Unpack, overload
 
 from paceline.api.base import BaseLLM
-from paceline.api.batch import Progress, PromptBatch, open_batch
+from paceline.api.batch import Progress, PromptBatch, ToPrompt, open_batch, unchanged
 from paceline.api.scoring import log_likelihood, scoring_options
 from paceline.api.streams import Stream
 from paceline.engine.request import Event
 from paceline.engine.results import Reply
-from paceline.inputs.prompts import AnyPrompt, ChatPrompt, Messages, Prompt, ScoredPrompt, Text
+from paceline.inputs.prompts import (
+    ChatPrompt,
+    Messages,
+    Prompt,
+    ScoredPrompt,
+    TextOrTokens,
+)
 from paceline.native.arrays import FloatArray
 from paceline.native.hidden_states import HiddenLayer
 from paceline.options import LoadOptions, RequestOptions
@@ -156,9 +163,10 @@ class LLM(BaseLLM):
         progress: Progress = False,
         **options: Unpack[RequestKeywords],
     ) -> Iterator[tuple[int, Any]]:
-        """Like `generate_many`, but yield each prompt's index and reply as soon as it finishes.
+        """Generate continuations, batched, and yield each index and reply as it finishes.
 
-        Replies are not kept once they are yielded. Closing the iterator cancels the rest.
+        The arguments are those of `generate_many`. Replies are not kept once they are yielded, and
+        closing the iterator cancels the rest.
         """
         return self._yield_batch(prompts, return_errors, progress, options)
 
@@ -191,14 +199,17 @@ class LLM(BaseLLM):
         progress: Progress = False,
         **options: Unpack[RequestKeywords],
     ) -> Iterator[tuple[int, Any]]:
-        """Like `chat_many`, but yield each index and reply as soon as it finishes."""
+        """Generate a reply to each conversation, and yield each index and reply as it finishes."""
         return self._yield_batch(conversations, return_errors, progress, options, ChatPrompt)
 
     @document_options(RequestOptions)
     def score(
-        self, prompt: Text, continuations: Iterable[Text], **options: Unpack[RequestKeywords]
+        self,
+        prompt: TextOrTokens,
+        continuations: Iterable[TextOrTokens],
+        **options: Unpack[RequestKeywords],
     ) -> list[float]:
-        """Compute the log-likelihood of each continuation of a prompt, which they all share."""
+        """Compute the log-likelihood of each continuation, given the prompt that they share."""
         scored = partial(ScoredPrompt, prompt)
         results = self._run_batch(continuations, True, False, scoring_options(options), scored)
         return [log_likelihood(result) for result in results]
@@ -301,12 +312,10 @@ class LLM(BaseLLM):
         return_errors: bool,
         progress: Progress,
         keywords: RequestKeywords,
-        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
+        to_prompt: ToPrompt = unchanged,
     ) -> list[Any]:
-        finished: SimpleQueue[int] = SimpleQueue()
-        options = self._runtime.options(keywords)
-        with open_batch(self._runtime, items, options, finished.put, progress) as batch:
-            for _ in _feed(batch, items, to_prompt, finished):
+        with self._open_batch(items, progress, keywords, to_prompt) as (batch, finished):
+            for _ in finished:
                 pass
             return batch.results(return_errors)
 
@@ -316,21 +325,33 @@ class LLM(BaseLLM):
         return_errors: bool,
         progress: Progress,
         keywords: RequestKeywords,
-        to_prompt: Callable[[Any], AnyPrompt] = lambda prompt: prompt,
+        to_prompt: ToPrompt = unchanged,
     ) -> Iterator[tuple[int, Any]]:
-        finished: SimpleQueue[int] = SimpleQueue()
-        options = self._runtime.options(keywords)
-        with open_batch(self._runtime, items, options, finished.put, progress) as batch:
-            for index in _feed(batch, items, to_prompt, finished):
+        with self._open_batch(items, progress, keywords, to_prompt) as (batch, finished):
+            for index in finished:
                 if (result := batch.take(index, return_errors)) is not None:
                     yield index, result
             batch.results(return_errors)  # raises for the prompts that failed or were never read
+
+    @contextmanager
+    def _open_batch(
+        self,
+        items: Iterable[Any],
+        progress: Progress,
+        keywords: RequestKeywords,
+        to_prompt: ToPrompt,
+    ) -> Iterator[tuple[PromptBatch, Iterator[int]]]:
+        """Yield a batch, and the iterator that runs it and gives each finished prompt's index."""
+        queue: SimpleQueue[int] = SimpleQueue()
+        options = self._runtime.options(keywords)
+        with open_batch(self._runtime, items, options, queue.put, progress) as batch:
+            yield batch, _feed(batch, items, to_prompt, queue)
 
 
 def _feed(
     batch: PromptBatch,
     items: Iterable[Any],
-    to_prompt: Callable[[Any], AnyPrompt],
+    to_prompt: ToPrompt,
     finished: SimpleQueue[int],
 ) -> Iterator[int]:
     """Submit items as the batch has room, and yield each one's index when it has finished."""

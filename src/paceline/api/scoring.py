@@ -1,4 +1,4 @@
-"""What `score` asks of the engine, and how it reads the result."""
+"""The request options of `score`, and the log-likelihood that it sums from a reply."""
 
 import math
 from typing import cast
@@ -10,7 +10,7 @@ from paceline.options.keywords import RequestKeywords
 
 
 def scoring_options(keywords: RequestKeywords) -> RequestKeywords:
-    """Add the options that make a request only score its prompt, exactly, to the caller's own."""
+    """Override request options so that only prompt logprobs are computed, without KV shifting."""
     fixed = {"max_tokens": 0, "prompt_logprobs": True, "top_logprobs": 0, "n_cache_reuse": 0}
     own = {
         key: value

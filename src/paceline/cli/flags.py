@@ -47,7 +47,7 @@ class FlagSet:
         for name in self._topic_of:
             value = self._read_variable(name) if values[name] in (None, ()) else values[name]
             if value is not None:
-                keywords[name] = _PARSERS[name](value) if name in _PARSERS else value
+                keywords[name] = _parse_flag(name, value)
         return keywords
 
     def _build_flag(self, name: str) -> Flag:
@@ -89,10 +89,12 @@ class FlagSet:
 
 def parse_value(name: str, text: str) -> Any:
     """Read `text` as the value of the request option `name`, in the syntax of its flag."""
-    if name in ("stop", "logit_bias", "dry_sequence_breakers"):
-        texts = [unescape(text)]
-        return _PARSERS[name](texts) if name in _PARSERS else texts
-    return _PARSERS[name](text) if name in _PARSERS else text
+    is_repeatable = name in ("stop", "logit_bias", "dry_sequence_breakers")
+    return _parse_flag(name, [unescape(text)] if is_repeatable else text)
+
+
+def _parse_flag(name: str, value: Any) -> Any:
+    return _PARSERS[name](value) if name in _PARSERS else value
 
 
 def is_negated_in_env(variable: str) -> bool:

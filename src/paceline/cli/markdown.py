@@ -18,7 +18,7 @@ class MarkdownPrinter:
     """Prints Markdown as it arrives, wrapped at words.
 
     A block, such as a paragraph or a list, is printed for good once the next has begun. Until then
-    it is redrawn, but only as much of it as fits on the screen, so the cost of a token is bounded.
+    it is redrawn, but only as much of it as fits on the screen, which bounds a redraw's cost.
     """
 
     def __init__(self, *, stderr: bool = False, style: str = "none") -> None:

@@ -1,4 +1,4 @@
-"""Rich's Markdown, changed so that it drops and rewrites none of a reply's text."""
+"""Rich's Markdown, changed where it would drop or rewrite parts of a reply's text."""
 
 import re
 from typing import ClassVar, Self

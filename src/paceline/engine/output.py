@@ -35,7 +35,7 @@ class OutputBuilder:
             [] if options.prompt_logprobs else None
         )
         self.reports_sampled_probabilities = options.post_sampling_probs
-        self.schema_type = options.reply_type
+        self.schema_type = options.schema_type
 
     @property
     def stopping_word(self) -> str | None:

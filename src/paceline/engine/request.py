@@ -228,7 +228,10 @@ class Request:
 
     @property
     def max_chunk_tokens(self) -> int:
-        """How many pending tokens can share a batch: a run of text, or one media chunk."""
+        """How many pending tokens can share a batch: a run of text, or one media chunk.
+
+        The tokens that need logits for prompt logprobs begin a chunk of their own.
+        """
         if self._lacks_prompt_logprobs and not self.needs_prompt_logprobs:
             return self._logprobs_start - 1 - self.num_computed_tokens
         media = self._first_uncomputed_media() if self._media else None

@@ -16,10 +16,10 @@ from paceline.native.arrays import Tokens
 from paceline.native.token_ids import shared_length
 from paceline.options import RequestOptions
 
-Prompt: TypeAlias = str | Sequence[int] | Tokens | Sequence[str | int | Tokens | MediaItem] | Infill
+TextOrTokens: TypeAlias = str | Sequence[int] | Tokens
+Prompt: TypeAlias = TextOrTokens | Sequence[str | int | Tokens | MediaItem] | Infill
 Messages: TypeAlias = str | Sequence[Message]
 """A conversation. A string stands for one message of the user."""
-Text: TypeAlias = str | Sequence[int] | Tokens
 
 _QUICK_TOKENIZE_CHARACTERS = 100_000  # Tokenizing this much takes too little time to be avoided.
 
@@ -33,8 +33,8 @@ class ChatPrompt(NamedTuple):
 class ScoredPrompt(NamedTuple):
     """A prompt followed by a continuation, of which only the continuation gets prompt logprobs."""
 
-    prompt: Text
-    continuation: Text
+    prompt: TextOrTokens
+    continuation: TextOrTokens
 
 
 AnyPrompt: TypeAlias = Prompt | ChatPrompt | ScoredPrompt

@@ -1,4 +1,4 @@
-"""Chooses where the prefill of a recurrent or sliding-window model takes checkpoints."""
+"""Chooses where a recurrent or sliding-window model takes checkpoints."""
 
 from paceline.kv_cache.conversation import CacheQuery, Slot
 from paceline.native.arrays import Tokens
@@ -44,7 +44,7 @@ def plan_checkpoints(
         interval = shifting_interval(len(prompt), options)
         candidates += [(each, interval // 2) for each in range(interval, len(prompt), interval)]
 
-    chosen, latest = [], max(slot.checkpoints, default=0)
+    chosen, latest = [], slot.last_checkpoint
     for candidate, min_distance in sorted(candidates):
         length = last_text_boundary(prompt, min(candidate, len(prompt) - 1))
         if length >= len(slot.tokens) and length - latest >= max(1, min_distance):

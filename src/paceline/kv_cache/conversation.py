@@ -105,6 +105,7 @@ class CacheQuery(NamedTuple):
     boundaries: Sequence[int] = ()
     """The token positions in the prompt at which chat messages meet, in rising order."""
     is_chat: bool = False
+    """Whether the prompt was rendered from messages, as opposed to a raw prompt."""
     adapters: tuple[str, ...] = ()
     """The labels of the request's adapter scales."""
 
@@ -154,6 +155,11 @@ class Slot(Conversation):
         """The slot length at which the next prefill chunk must end, or None for no limit."""
         targets = (shift.target for shift in self.pending_shifts)
         return min([*self.chunk_ends[:1], *targets], default=None)
+
+    @property
+    def last_checkpoint(self) -> int:
+        """The length at which the newest checkpoint was taken, or 0 if there is none."""
+        return max(self.checkpoints, default=0)
 
     def end_chunk_at(self, length: int) -> None:
         """Make the prefill end a chunk when the slot holds `length` tokens."""

@@ -163,10 +163,10 @@ class PrefixCache:
         return num_shifted
 
     def plan_reply_checkpoint(self, slot: Slot) -> None:
-        """Plan a checkpoint if a reply has gone far since the last, so that it can be edited."""
+        """Plan the checkpoints during decoding that let KV shifting follow an edit of a reply."""
         if self._keeps_checkpoints and not slot.chunk_ends and not slot.pending_shifts:
-            length, latest = len(slot.tokens), max(slot.checkpoints, default=0)
-            if length - latest >= shifting_interval(length, self._options):
+            length = len(slot.tokens)
+            if length - slot.last_checkpoint >= shifting_interval(length, self._options):
                 slot.end_chunk_at(length)
 
     def shift(self, slot: Slot, tokens: Tokens, kept: int, dropped: int) -> None:
@@ -238,7 +238,7 @@ class PrefixCache:
         if shifts := sorted(slot.pending_shifts):
             exact_end = last_text_boundary(tokens, shifts[0].target)
             for length in (exact_end, *(shift.target_end for shift in shifts)):
-                if length > max(slot.checkpoints, default=0):
+                if length > slot.last_checkpoint:
                     slot.end_chunk_at(length)
 
     def _take_due_checkpoint(self, slot: Slot) -> None:

@@ -60,9 +60,7 @@ class SlotPool:
     @property
     def num_unused_tokens(self) -> int:
         """How many more tokens fit in the KV cache without evicting any from a slot."""
-        used = 0
-        for slot in self.all:
-            used += len(slot.tokens)
+        used = sum(len(slot.tokens) for slot in self.all)
         return self._context.size - used + count_shared_tokens(self.all)
 
     def empty(self, slot: Slot) -> None:

@@ -45,12 +45,12 @@ class Memory:
         self.exists = bool(self._handle)
         """False for encoders and diffusion models, which keep nothing between forward passes."""
 
-    def remove(self, sequence: int, start: int = 0, end: int = -1) -> bool:
-        """Remove a range of positions from a sequence, and return whether libllama could.
+    def remove(self, sequence: int, start: int = 0) -> bool:
+        """Remove a sequence's positions from `start` on, and return whether libllama could.
 
         True does not mean that the rest is still usable; see `paceline.kv_cache.rollback`.
         """
-        return bool(_remove(self._handle, sequence, start, end))
+        return bool(_remove(self._handle, sequence, start, -1))
 
     def share(self, source: int, target: int) -> None:
         """Add the KV cells of sequence `source` to `target`, uncopied in a unified cache."""

@@ -99,7 +99,7 @@ class ConstraintOptions(Options):
         return _schema_of(self.response_format) if self.json_schema is None else self.json_schema
 
     @property
-    def reply_type(self) -> Any:
+    def schema_type(self) -> Any:
         """The Python type that was given as the reply's schema, or None."""
         return schema.python_type if isinstance(schema := self.reply_schema, TypeSchema) else None
 

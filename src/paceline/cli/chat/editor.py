@@ -27,7 +27,7 @@ COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)
 """A command and its argument. A text that begins with a path, such as /etc/hosts, is no command."""
 
 
-def history_path() -> Path:
+def _history_path() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
     return Path(state, "paceline/history")
 
@@ -72,7 +72,7 @@ class MessageEditor:
             completer=merge_completers([names, arguments], deduplicate=True),
             complete_while_typing=False,
             reserve_space_for_menu=4,
-            history=_PrivateHistory(history_path()) if keeps_history else InMemoryHistory(),
+            history=_PrivateHistory(_history_path()) if keeps_history else InMemoryHistory(),
             output=create_output(always_prefer_tty=True),  # stdout may be a file of the replies
         )
 

@@ -25,10 +25,10 @@ from paceline.options.base import flag_of, home_expanded, unknown_option
 
 logger = logging.getLogger(__name__)
 
-# Turns leave when a prompt exceeds the first share of the context, so that a reply has room. They
-# leave down to the second, since the rest is prefilled again each time. Both values are judgement.
-_FULL_SHARE = 0.75
-_TRIMMED_SHARE = 0.5
+# When a prompt exceeds the first fraction of the context, old turns are dropped so that a reply has
+# room. It is cut to the second, since the rest is prefilled again each time. Both are judgement.
+_FULL_FRACTION = 0.75
+_TRIMMED_FRACTION = 0.5
 _ALIASES = {"/exit": "/bye", "/quit": "/bye", "/?": "/help"}
 _KEYS_HELP = """
 Enter sends. For a new line, press Alt-Enter or end the line with a backslash.
@@ -105,18 +105,17 @@ class Repl:
         # One line loses its margins, but the first line of pasted code keeps its indentation.
         text = text.strip("\n").rstrip() if "\n" in text.strip() else text.strip()
         self._unanswered, self._media = user_message(text, self._media), []
-        self._retry()
+        self._answer([*self._transcript.messages, self._unanswered])
 
     def _answer(self, messages: list[Message], **options: Any) -> None:
-        """Generate a reply to `messages`. They become the conversation only if there is one."""
+        """Print a reply to `messages`. They and it become the conversation, unless it fails."""
         options = self._settings | options
-        asked = self._fit_in_context(replace(self._transcript, messages=messages))
-        stream = self._llm.stream_chat(asked.prompt(), **options)
-        if left := sum(self._transcript.start <= i < asked.start for i in asked.turn_starts()):
-            turns = "turn" if left == 1 else f"{left} turns"
-            logger.warning("The context is full, so the model no longer sees the oldest %s.", turns)
         is_markdown = not is_constrained(self._defaults) and not is_constrained(options)
-        reply = await_reply(stream, is_markdown=is_markdown)
+        with self._editor.reading_ahead():
+            asked = self._fit_in_context(replace(self._transcript, messages=messages))
+            stream = self._llm.stream_chat(asked.prompt(), **options)
+            self._report_dropped_turns(asked)
+            reply = await_reply(stream, is_markdown=is_markdown)
         if reply.text or reply.finish_reason != "cancelled":
             self._transcript = replace(asked, messages=[*messages, reply.message])
             self._unanswered = None
@@ -126,10 +125,15 @@ class Repl:
             return self._llm.count_tokens(messages, **self._settings)
 
         ctx_size = self._llm.info.ctx_size
-        if count_tokens(transcript.prompt()) <= _FULL_SHARE * ctx_size:
+        if count_tokens(transcript.prompt()) <= _FULL_FRACTION * ctx_size:
             return transcript
-        start = transcript.first_that_fits(count_tokens, int(_TRIMMED_SHARE * ctx_size))
+        start = transcript.first_that_fits(count_tokens, int(_TRIMMED_FRACTION * ctx_size))
         return replace(transcript, start=start)
+
+    def _report_dropped_turns(self, asked: Transcript) -> None:
+        if count := sum(self._transcript.start <= i < asked.start for i in asked.turn_starts()):
+            turns = "turn" if count == 1 else f"{count} turns"
+            logger.warning("The context is full, so the model no longer sees the oldest %s.", turns)
 
     def _attach(self, item: MediaItem) -> None:
         if item.kind not in self._llm.info.modalities:
@@ -169,13 +173,12 @@ class Repl:
     def _retry(self) -> None:
         """Get another reply to the last message."""
         messages = self._transcript.messages
-        with self._editor.reading_ahead():
-            if self._unanswered:
-                self._answer([*messages, self._unanswered])
-            elif starts := self._transcript.turn_starts():
-                self._answer(messages[: starts[-1] + 1], seed=-1)  # The same seed would repeat it.
-            else:
-                raise PromptError("There is no message to retry.")
+        if self._unanswered:
+            self._answer([*messages, self._unanswered])
+        elif starts := self._transcript.turn_starts():
+            self._answer(messages[: starts[-1] + 1], seed=-1)  # The same seed would repeat it.
+        else:
+            raise PromptError("There is no message to retry.")
 
     def _image(self, name: str) -> None:
         """Attach an image to the next message."""

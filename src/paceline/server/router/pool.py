@@ -150,6 +150,7 @@ class ProcessPool:
             del self._loads[entry.name]
 
     def _is_usable(self, name: str) -> bool:
+        """Whether a model's process is loaded and not retired. It may still be chosen to leave."""
         return bool((process := self.serving(name)) and not process.is_retired)
 
     def _is_available(self, name: str) -> bool:
